@@ -1,0 +1,1 @@
+"""Says whether a GPU kernel is right, how fast it is and why."""

@@ -1,0 +1,7 @@
+"""The command line. Each command imports its work when it runs, so that `--help` stays quick."""
+
+
+def main() -> None:
+    from kerneljudge.cli.app import run
+
+    run()

@@ -1,0 +1,38 @@
+"""Options that several commands share, so that their names and meanings agree."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+# The choices are spelled out here, because importing the records would triple the time of `--help`.
+DeviceOption = Annotated[
+    Literal["cpu", "cuda"] | None, typer.Option(help="Where kernels run. [default: cuda, or cpu without a GPU]")
+]
+RulesOption = Annotated[Literal["strict", "kernelbench"], typer.Option(help="The rule set that decides a verdict.")]
+PrecisionOption = Annotated[
+    Literal["fp32", "tf32", "fp16", "bf16"] | None,
+    typer.Option(help="Cast weights and floating-point inputs. [default: the problem's own types]"),
+]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(min=0.001, max=86_400, metavar="S", help="Seconds that a candidate's code may run in one verdict."),
+]
+AllowPytorchOnlyOption = Annotated[
+    bool, typer.Option("--allow-pytorch-only", help="Accept a candidate that runs no kernel of its own.")
+]
+NoSandboxOption = Annotated[
+    bool, typer.Option("--no-sandbox", help="Run problems and candidates with your own rights. Trusted code only.")
+]
+SeedOption = Annotated[int | None, typer.Option(min=0, help="Repeat a verdict's inputs and weights. [default: fresh]")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+ProblemArgument = Annotated[Path, typer.Argument(metavar="PROBLEM", help="A problem file in KernelBench's format.")]
+
+DEFAULT_TIMEOUT_S = 120.0
+
+
+def exit_code(statuses: Iterable[str]) -> int:
+    """0 when all is correct, 1 for a verdict against a candidate, 2 where the problem or the judge failed."""
+    codes = {"correct": 0, "ok": 0, "problem_error": 2, "judge_error": 2}
+    return max((codes.get(status, 1) for status in statuses), default=0)

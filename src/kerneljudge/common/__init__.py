@@ -1,0 +1,1 @@
+"""What every package needs: the base of records, the user's errors, files."""

@@ -1,0 +1,39 @@
+"""Reading users' files, saving ours, and where the cache is."""
+
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+from kerneljudge.common.errors import UserError
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("KERNELJUDGE_CACHE") or platformdirs.user_cache_dir("kerneljudge")).resolve()
+
+
+def read_text(path: Path, *, limit_bytes: int | None = None) -> str:
+    """UTF-8 text, without its byte-order mark and with plain line ends."""
+    try:
+        if limit_bytes is not None and path.stat().st_size > limit_bytes:
+            raise UserError(f"{path} is larger than the limit of {limit_bytes:,} bytes")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, whenever the writer is killed."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Trials, comparison, timing and the trace of what ran."""

@@ -1,0 +1,44 @@
+"""A candidate as the supervisor holds it: text that only a sandboxed runner runs."""
+
+from pathlib import Path
+from typing import Self
+
+from kerneljudge.common.files import read_text
+from kerneljudge.common.records import Record
+from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES
+
+NATIVE_SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl"})
+NATIVE_FOLDERS = (".", "csrc", "include")
+
+
+class Candidate(Record):
+    """Python source that defines `ModelNew`."""
+
+    name: str = "candidate"
+    source: str
+    # C++ and CUDA files that the source may name, by their path relative to it.
+    files: dict[str, str] = {}
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        source = read_text(path, limit_bytes=SOURCE_LIMIT_BYTES)
+        return cls(name=str(path), source=source, files=_native_files(path.parent, source))
+
+
+def _native_files(folder: Path, source: str) -> dict[str, str]:
+    """The C++ and CUDA files nearby that the source names, and those that they name in turn."""
+    nearby = [
+        path
+        for name in NATIVE_FOLDERS
+        for path in (folder / name).glob("*")
+        if path.suffix in NATIVE_SUFFIXES and path.is_file()
+    ]
+    files: dict[str, str] = {}
+    texts = [source]
+    for text in texts:
+        for path in nearby:
+            name = str(path.relative_to(folder))
+            if name not in files and path.name in text:
+                files[name] = read_text(path, limit_bytes=SOURCE_LIMIT_BYTES)
+                texts.append(files[name])
+    return files

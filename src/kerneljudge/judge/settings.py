@@ -1,0 +1,23 @@
+"""What a user chooses about a verdict."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kerneljudge.common.records import Record
+
+Rules = Literal["strict", "kernelbench"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+
+DEFAULT_TIMEOUT_S = 120.0
+
+
+class Settings(Record):
+    rules: Rules = "strict"
+    # None keeps the problem's own types.
+    precision: Precision | None = None
+    # For the candidate's own code, over one verdict. Builds and waits for the device are not counted.
+    timeout_s: float = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=86_400)
+    allow_pytorch_only: bool = False
+    # None draws a fresh one for each verdict.
+    seed: int | None = Field(default=None, ge=0)

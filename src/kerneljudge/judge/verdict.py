@@ -1,0 +1,139 @@
+"""What the judge says of one candidate."""
+
+from enum import StrEnum
+from typing import Literal
+
+from kerneljudge.build.records import BuildPath, Diagnostic
+from kerneljudge.common.records import Record
+from kerneljudge.judge.settings import Precision, Rules
+from kerneljudge.workers.devices import Device
+
+
+class Status(StrEnum):
+    CORRECT = "correct"
+    INCORRECT = "incorrect"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    REJECTED = "rejected"
+    PROBLEM_ERROR = "problem_error"
+    JUDGE_ERROR = "judge_error"
+
+    @property
+    def blames_candidate(self) -> bool:
+        return self not in (Status.CORRECT, Status.PROBLEM_ERROR, Status.JUDGE_ERROR)
+
+
+class Errors(Record):
+    """How far outputs lie from the reference's, over the elements where both are finite."""
+
+    max_abs: float
+    mean_abs: float
+    max_rel: float
+
+
+class Mismatch(Record):
+    output: str
+    wrong: int
+    total: int
+    worst_index: tuple[int, ...]
+    expected: float
+    got: float
+    tolerance: float
+    patterns: tuple[str, ...] = ()
+
+
+class Trial(Record):
+    variation: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    passed: bool
+    compared_with: str
+    errors: Errors | None = None
+    mismatch: Mismatch | None = None
+
+
+class Times(Record):
+    median_us: float
+    mean_us: float
+    std_us: float
+    samples_us: tuple[float, ...]
+
+
+class Timing(Record):
+    candidate: Times
+    reference: Times
+    speedup: float
+    speedup_ci95: tuple[float, float]
+    statistic: Literal["median", "mean"]
+    # "referee" where the runner's times were too short to be true, and the referee's replaced them.
+    clock: Literal["runner", "referee"]
+
+
+class Launch(Record):
+    """One kernel or copy on the device; on the CPU, one operator or extension function."""
+
+    name: str
+    kind: Literal["kernel", "copy"]
+    own: bool
+    start_us: float
+    duration_us: float
+
+
+class Trace(Record):
+    """What one call at the central shape ran, in order, and the memory that it took."""
+
+    launches: tuple[Launch, ...]
+    # Above the inputs and weights. None on the CPU.
+    peak_bytes: int | None = None
+
+
+class Verdict(Record):
+    format_version: Literal[1] = 1
+    problem: str
+    candidate: str
+    status: Status
+    message: str
+    wall_s: float
+    device: Device
+    rules: Rules
+    precision: Precision | None
+    allow_pytorch_only: bool
+    seed: int
+    build_path: BuildPath | None = None
+    diagnostics: tuple[Diagnostic, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    errors: Errors | None = None
+    timing: Timing | None = None
+    own_kernel_pct: float | None = None
+    candidate_trace: Trace | None = None
+    reference_trace: Trace | None = None
+    notes: tuple[str, ...] = ()
+    # For each field above that is None, the reason.
+    unmeasured: dict[str, str] = {}
+
+
+class BuildResult(Record):
+    """Whether a candidate's file loads, with every extension that it builds."""
+
+    candidate: str
+    status: Literal["ok", "compile_error", "timeout", "judge_error"]
+    path: BuildPath | None
+    message: str
+    wall_s: float
+    diagnostics: tuple[Diagnostic, ...] = ()
+
+
+class TensorSpec(Record):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Description(Record):
+    """A problem's tensors at its central shape."""
+
+    inputs: tuple[TensorSpec, ...]
+    parameters: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    shapes_vary: bool
+    draws_random_numbers: bool

@@ -1,0 +1,1 @@
+"""Loading problems and drawing their inputs."""

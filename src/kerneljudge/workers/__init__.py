@@ -1,0 +1,1 @@
+"""Sandboxed processes, their messages and the leases on devices."""
