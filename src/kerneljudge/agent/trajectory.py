@@ -1,0 +1,238 @@
+"""A run as it is stored: enough to show it, to score it and to go on with it."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationError
+
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import read_text, write_atomically
+from kerneljudge.common.records import Record
+from kerneljudge.judge.settings import Settings
+from kerneljudge.judge.verdict import BuildResult, Status, Verdict
+from kerneljudge.problems.problem import Problem
+from kerneljudge.workers.devices import Device
+
+TRAJECTORY_FILE = "trajectory.json"
+KERNEL_FILE = "kernel.py"
+
+Backend = Literal["cuda", "triton", "cpp"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+# A run with one of the last three can go on. None of those is a result of the model's.
+RunStatus = Status | Literal["no_kernel", "running", "interrupted", "provider_error"]
+# Why the model's turns ended. "no_calls": several replies in a row did nothing.
+Stop = Literal["submitted", "turns", "calls", "tokens", "time", "context", "no_calls"]
+Choice = Literal["submitted", "fastest_correct", "latest"]
+
+
+class Budget(Record):
+    turns: int = Field(default=10, ge=1)
+    calls: int = Field(default=30, ge=1)
+    # Input and output, summed over the turns. None is no limit.
+    tokens: int | None = Field(default=None, ge=1)
+    # Model and tool time, summed over the turns. None is no limit.
+    time_s: float | None = Field(default=None, gt=0)
+
+
+class ModelInfo(Record):
+    """Which model answered. It holds no address and no key."""
+
+    name: str
+    # A scripted model replays a file of replies. It is no language model, and pages must say so.
+    scripted: bool = False
+    reasoning_effort: Effort | None = None
+
+
+class ToolSpec(Record):
+    name: str
+    description: str
+    parameters: dict[str, JsonValue]
+
+
+class Prompt(Record):
+    """Exactly what the model saw first."""
+
+    system: str
+    user: str
+    # Empty where the model gives one answer, in a fenced block.
+    tools: tuple[ToolSpec, ...]
+
+
+class Revision(Record):
+    """One version of the candidate, with the latest that is known of it."""
+
+    # Counted from 1.
+    number: int
+    code: str
+    # C++ and CUDA files that the code names. Only a starting kernel brings any.
+    files: dict[str, str] = {}
+    # The turn that wrote it. None for the kernel that the run started from.
+    turn: int | None = None
+    # The revision that it is an edit of. None where it was sent whole.
+    edit_of: int | None = None
+    build: BuildResult | None = None
+    verdict: Verdict | None = None
+
+
+class ToolResult(Record):
+    # Exactly what the model was told.
+    text: str
+    # False for a call that was refused, and for a build or verdict that failed.
+    ok: bool = True
+    wall_s: float = 0.0
+    revision: int | None = None
+    build: BuildResult | None = None
+    verdict: Verdict | None = None
+
+
+class _Part(Record):
+    # What the provider needs to get back with this part: identifiers, and a signature for reasoning.
+    echo: dict[str, JsonValue] = {}
+
+
+class Text(_Part):
+    kind: Literal["text"] = "text"
+    text: str
+
+
+class Reasoning(_Part):
+    kind: Literal["reasoning"] = "reasoning"
+    # Empty where the provider gives it only encrypted.
+    text: str
+
+
+class ToolCall(_Part):
+    kind: Literal["call"] = "call"
+    id: str
+    name: str
+    # The text as it came, where that is no JSON object.
+    arguments: dict[str, JsonValue] | str
+    # None until the tool has run.
+    result: ToolResult | None = None
+    # True where the model made no call, and this one stands for the code in its fenced block.
+    implied: bool = False
+
+
+Part = Annotated[Text | Reasoning | ToolCall, Field(discriminator="kind")]
+
+
+class Usage(Record):
+    # Those read from the provider's cache are among the input tokens, and reasoning is among the output.
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    # None where the model's prices are not known.
+    cost_usd: float | None = None
+
+
+class Reply(Record):
+    parts: tuple[Part, ...]
+    cut_off: bool = False
+    # None where the server reports no tokens, and for a scripted model.
+    usage: Usage | None = None
+    # Of the request that was answered, without failed tries and waits for a rate limit.
+    model_s: float = 0.0
+    echo: dict[str, JsonValue] = {}
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Reasoning) and part.text)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class Turn(Reply):
+    """One reply, with the results of its calls."""
+
+    # Counted from 1.
+    number: int
+    # What the model was told after the results: its remaining budget, a warning, or why nothing ran.
+    feedback: str | None = None
+    # In a long run, this many of the first turns were sent as `summary` instead.
+    turns_summarised: int = 0
+    summary: str | None = None
+
+    @property
+    def tool_s(self) -> float:
+        return sum(call.result.wall_s for call in self.calls if call.result)
+
+
+class Trajectory(Record):
+    format_version: Literal[1] = 1
+    status: RunStatus = "running"
+    # The cause of the status, for a person.
+    message: str = ""
+    problem: Problem
+    model: ModelInfo
+    device: Device
+    backend: Backend
+    settings: Settings
+    budget: Budget
+    started_at: datetime
+    finished_at: datetime | None = None
+    # None where the problem failed before a prompt could be made.
+    prompt: Prompt | None = None
+    turns: tuple[Turn, ...] = ()
+    revisions: tuple[Revision, ...] = ()
+    stop: Stop | None = None
+    # The revision that the run is scored by, how it was chosen, and its fresh verdict.
+    final_revision: int | None = None
+    chosen: Choice | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def final(self) -> Revision | None:
+        return self.revisions[self.final_revision - 1] if self.final_revision else None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [call for turn in self.turns for call in turn.calls]
+
+    @property
+    def model_s(self) -> float:
+        return sum(turn.model_s for turn in self.turns)
+
+    @property
+    def tool_s(self) -> float:
+        return sum(turn.tool_s for turn in self.turns)
+
+    @property
+    def usage(self) -> Usage | None:
+        """The sum over the turns, or None unless every turn has one."""
+        usages = [turn.usage for turn in self.turns if turn.usage]
+        if not usages or len(usages) < len(self.turns):
+            return None
+        costs = [usage.cost_usd for usage in usages if usage.cost_usd is not None]
+        return Usage(
+            input_tokens=sum(usage.input_tokens for usage in usages),
+            output_tokens=sum(usage.output_tokens for usage in usages),
+            cached_tokens=sum(usage.cached_tokens for usage in usages),
+            reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
+            cost_usd=sum(costs) if len(costs) == len(usages) else None,
+        )
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(read_text(path))
+        except ValidationError as error:
+            if any(fault["loc"] == ("format_version",) for fault in error.errors()):
+                raise UserError(f"{path} was written by a newer kerneljudge; upgrade to read it") from None
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"])) or "the file"
+            raise UserError(f"{path} is damaged or is no trajectory ({place}: {fault['msg']})") from None
