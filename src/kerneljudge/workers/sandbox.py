@@ -1,0 +1,70 @@
+"""What a worker may see and do. docs/threat-model.md says why."""
+
+import os
+import platform
+import struct
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kerneljudge.common.errors import UserError
+from kerneljudge.workers import landlock, linux, seccomp
+
+# fmt: off
+_SYSTEM = (
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/dev/random", "/dev/urandom",
+    "/etc/alternatives", "/etc/ld.so.cache", "/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/localtime",
+    "/etc/group", "/etc/nsswitch.conf", "/etc/os-release", "/etc/passwd",
+    # Not all of /proc: the supervisor's command line may hold a seed.
+    "/proc/cpuinfo", "/proc/devices", "/proc/driver", "/proc/filesystems", "/proc/meminfo", "/proc/modules",
+    "/proc/stat", "/proc/sys", "/proc/version",
+)
+_KEPT_VARIABLES = frozenset({
+    "CC", "CPATH", "CPLUS_INCLUDE_PATH", "CUDA_HOME", "CUDA_PATH", "CXX", "C_INCLUDE_PATH", "LD_LIBRARY_PATH",
+    "LIBRARY_PATH", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PATH",
+    "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE",
+})
+# fmt: on
+_CAPABILITIES_VERSION = 0x20080522
+
+
+def require_support() -> None:
+    advice = "Use --no-sandbox, for code that you trust."
+    if platform.machine() not in seccomp.ARCHITECTURES:
+        raise UserError(f"no sandbox: it does not know the processor {platform.machine()}. {advice}")
+    try:
+        version = landlock.version()
+    except OSError as error:
+        raise UserError(f"no sandbox: this Linux does not offer Landlock ({error.strerror}). {advice}") from None
+    if version < landlock.OLDEST_VERSION:
+        raise UserError(f"no sandbox: it needs the Landlock of Linux 6.2, and this is {platform.release()}. {advice}")
+
+
+def scrubbed_environment() -> dict[str, str]:
+    kept = {
+        name: value for name, value in os.environ.items() if name in _KEPT_VARIABLES or name.startswith("POPCORN2_")
+    }
+    # The environment's own programs, such as ninja, are found even where it is not activated.
+    search_path = os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    return kept | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
+
+
+def always_readable() -> list[str]:
+    """The system, and Python with its packages; never a folder that holds the user's own work."""
+    private = (Path.cwd(), Path.home())
+    searched = [*sys.path, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+    folders = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, *searched)]
+    public = [str(folder) for folder in folders if not any(path.is_relative_to(folder) for path in private)]
+    return [*_SYSTEM, str(Path(__file__).parents[1]), *public]
+
+
+def enter(readable: Sequence[str], scratch: str, *, gpu: bool) -> None:
+    """Confine this process, which must have one thread, and its children for good."""
+    # The CUDA driver names its threads through /proc/self, and does not start if it can't.
+    writable = [scratch, "/dev/null", "/dev/zero", "/proc/self"]
+    if gpu:
+        writable += [*map(str, Path("/dev").glob("nvidia*")), "/dev/dxg"]
+    linux.call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    landlock.restrict(readable, writable)
+    linux.call("capset", struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(24))
+    seccomp.restrict(signals_are_scoped=landlock.version() >= landlock.SCOPED_VERSION)
