@@ -1,0 +1,79 @@
+"""The geometry of a run's pictures. templates/charts.html draws them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kerneljudge.agent.trajectory import Turn
+from kerneljudge.judge.verdict import Launch, Trace
+from kerneljudge.report.axes import Axis
+
+BINS = 48
+# A loop over time steps can launch 100,000 kernels. Past this many, neighbours share a mark.
+TIMELINE_MARKS = 400
+
+
+@dataclass(frozen=True)
+class Histogram:
+    axis: Axis
+    # The number of samples in each bin that has any.
+    bins: Counter[int]
+    beyond: int
+
+
+def histogram(samples_us: Sequence[float]) -> Histogram:
+    """One stray sample must not squeeze the rest into a single bar, so far outliers are only counted."""
+    high = max(samples_us)
+    if len(samples_us) >= 20:
+        cuts = statistics.quantiles(samples_us, n=20, method="inclusive")
+        high = min(high, cuts[-1] + 2 * (cuts[-1] - cuts[0]))
+    axis = Axis.linear(min(samples_us), high)
+    shown = [sample for sample in samples_us if sample <= max(high, axis.high)]
+    bins = Counter(min(BINS - 1, int(axis.at(sample) * BINS / 100)) for sample in shown)
+    return Histogram(axis, bins, len(samples_us) - len(shown))
+
+
+@dataclass(frozen=True)
+class Mark:
+    first: Launch
+    launches: int
+    start_us: float
+    end_us: float
+
+
+def timeline(trace: Trace) -> list[Mark]:
+    launches = sorted(trace.launches, key=lambda launch: launch.start_us)
+    step = 1 + max(0, len(launches) - 1) // TIMELINE_MARKS
+    groups = [launches[index : index + step] for index in range(0, len(launches), step)]
+    return [
+        Mark(
+            first=group[0],
+            launches=len(group),
+            start_us=group[0].start_us - launches[0].start_us,
+            end_us=max(launch.start_us + launch.duration_us for launch in group) - launches[0].start_us,
+        )
+        for group in groups
+    ]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a turn found out: its last verdict, or else its last build."""
+
+    turn: int
+    status: str | None = None
+    speedup: float | None = None
+
+
+def progress(turns: Sequence[Turn]) -> list[Step]:
+    return [_step(turn) for turn in turns]
+
+
+def _step(turn: Turn) -> Step:
+    results = [call.result for call in reversed(turn.calls) if call.result]
+    if verdict := next((result.verdict for result in results if result.verdict), None):
+        return Step(turn.number, verdict.status, verdict.timing.speedup if verdict.timing else None)
+    if build := next((result.build for result in results if result.build), None):
+        return Step(turn.number, "built" if build.status == "ok" else build.status)
+    return Step(turn.number)

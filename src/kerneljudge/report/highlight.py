@@ -1,0 +1,61 @@
+"""Python as coloured HTML lines, with the C++ and CUDA inside its strings.
+
+One pattern for each language, which matches only what gets a colour. Pygments takes 17 ms for a 5 kB kernel,
+and a sweep's report has about that long for a whole run. Broken code, which models often write, is no error.
+"""
+
+import html
+import keyword
+import re
+from typing import Literal
+
+Language = Literal["python", "cpp"]
+
+_CPP_KEYWORDS = (
+    "alignas asm break case catch class const constexpr continue default delete do else enum extern false for goto "
+    "if inline namespace new nullptr operator private public register reinterpret_cast return sizeof static "
+    "static_assert static_cast struct switch template this throw true try typedef typename union using volatile while"
+)
+_CPP_TYPES = (
+    r"auto|bool|void|dim3|signed|unsigned|size_t|scalar_t|Tensor|u?int\d+_t|(?:u?(?:char|short|int|long)|float|double)"
+    r"[234]?|(?:__)?half2?|(?:__)?nv_bfloat162?"
+)
+_CUDA_WORDS = r"__\w+__|__syncthreads|threadIdx|blockIdx|blockDim|gridDim|warpSize"
+_NUMBER = r"\d[\w.]*(?:(?<=[eE])[+-]\d\w*)?"
+_STRING = r"""\"(?:[^"\\\n]|\\.)*+\"?|'(?:[^'\\\n]|\\.)*+'?"""
+
+# A group's name is its CSS class. The text is escaped first, so `<<<` is matched as entities.
+_CPP = re.compile(
+    rf"""(?P<c>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<s>{_STRING})|(?P<p>\#[ ]*[a-z]+)|(?P<g>(?:&lt;){{3}}|(?:&gt;){{3}}(?=\())
+    |\b(?=\w)(?:(?P<n>{_NUMBER})|(?P<k>{"|".join(_CPP_KEYWORDS.split())})\b|(?P<t>{_CPP_TYPES})\b
+    |(?P<u>{_CUDA_WORDS})\b|(?P<f>\w++)(?=\(|&lt;&lt;&lt;))""",
+    re.VERBOSE | re.DOTALL,
+)
+_PYTHON = re.compile(
+    rf"""(?P<c>\#[^\n]*)|(?P<long>(?P<quote>\"{{3}}|'{{3}})(?P<body>(?:[^\\]|\\.)*?)(?P<end>(?P=quote)|\\?\Z))
+    |(?P<s>{_STRING})|(?<!\w)(?P<p>@[\w.]+)
+    |\b(?=\w)(?:(?P<n>{_NUMBER})|(?P<k>{"|".join(keyword.kwlist)})\b|(?P<t>self)\b|(?P<f>\w++)(?=\())""",
+    re.VERBOSE | re.DOTALL,
+)
+_LOOKS_NATIVE = re.compile(r"#include|__global__|__device__|::Tensor|[;{}]\n[^\n]*[;{}]\n|\);\s*\Z")
+
+
+def highlight(source: str, language: Language = "python") -> list[str]:
+    """The HTML of each line. A file's last line end starts no further line."""
+    pattern = _PYTHON if language == "python" else _CPP
+    text = source.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    return pattern.sub(_colour, html.escape(text, quote=False)).split("\n")
+
+
+def _colour(token: re.Match[str]) -> str:
+    kind = token.lastgroup
+    if kind != "long":
+        return _span(kind, token[0])
+    if _LOOKS_NATIVE.search(token["body"]):
+        return _span("s", token["quote"]) + _CPP.sub(_colour, token["body"]) + _span("s", token["end"])
+    return _span("s", token[0])
+
+
+def _span(kind: str | None, text: str) -> str:
+    start = f"<span class={kind}>"
+    return start + text.replace("\n", f"</span>\n{start}") + "</span>"

@@ -1,0 +1,92 @@
+"""Code as a page shows it: numbered lines, a diff against the version before, and errors under their lines."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+from markupsafe import Markup
+
+from kerneljudge.build.records import Diagnostic
+from kerneljudge.report.highlight import Language, highlight
+from kerneljudge.report.privacy import without_paths
+
+CONTEXT_LINES = 3
+# Matching is quadratic at worst, so longer files are shown whole.
+DIFF_LIMIT_LINES = 5_000
+
+_FENCED = re.compile(r"^```(\w*)\n(.*?)(?:\n(?=```$)|\Z)(```)?", re.MULTILINE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Listing:
+    html: Markup
+    lines: int
+    # Both None where it is no diff.
+    added: int | None = None
+    removed: int | None = None
+
+
+def listing(
+    source: str,
+    anchor: str,
+    *,
+    before: str | None = None,
+    diagnostics: Iterable[Diagnostic] = (),
+    language: Language = "python",
+) -> Listing:
+    """Line N gets the id `ANCHOR-LN`. Every line is there: a diff only folds the unchanged ones."""
+    new = _lines(source, language)
+    errors: dict[int | None, str] = {}
+    for diagnostic in diagnostics:
+        note = f'<div class="fault">{html.escape(without_paths(diagnostic.message))}</div>'
+        errors[diagnostic.line] = errors.get(diagnostic.line, "") + note
+
+    def rows(start: int, stop: int, tag: str = "code") -> str:
+        return "".join(
+            f'<{tag} id="{anchor}-L{number}" data-n={number}>{line}\n</{tag}>{errors.get(number, "")}'
+            for number, line in enumerate(new[start:stop], start + 1)
+        )
+
+    old = () if before is None else _lines(before, language)
+    if not old or max(len(old), len(new)) > DIFF_LIMIT_LINES:
+        return Listing(Markup(rows(0, len(new))), len(new))
+
+    parts, added, removed = [], 0, 0
+    for change, old_start, old_stop, start, stop in SequenceMatcher(None, old, new).get_opcodes():
+        if change != "equal":
+            parts += [f"<del>{line}\n</del>" for line in old[old_start:old_stop]]
+            parts.append(rows(start, stop, "ins"))
+            added, removed = added + stop - start, removed + old_stop - old_start
+            continue
+        first = start + CONTEXT_LINES if start or old_start else start
+        last = stop - CONTEXT_LINES if stop < len(new) or old_stop < len(old) else stop
+        if last - first < CONTEXT_LINES or any(line and first < line <= last for line in errors):
+            parts.append(rows(start, stop))
+        else:
+            fold = f"<details><summary>{last - first} unchanged lines</summary>{rows(first, last)}</details>"
+            parts += [rows(start, first), fold, rows(last, stop)]
+    return Listing(Markup("".join(parts)), len(new), added, removed)
+
+
+def coloured(source: str, language: Language = "python") -> Markup:
+    return Markup("\n".join(highlight(source + "\n", language)))
+
+
+def with_fenced_code(text: str) -> Markup:
+    """A prompt or a reply, letter for letter, with colour in its fenced blocks."""
+    parts, position = [], 0
+    for block in _FENCED.finditer(text):
+        language: Language = "cpp" if block[1] in ("c", "cpp", "cu", "cuda") else "python"
+        code = coloured(block[2], language)
+        parts += [html.escape(without_paths(text[position : block.start(2)])), f"<code>{code}</code>"]
+        position = block.end(2)
+    return Markup("".join([*parts, html.escape(without_paths(text[position:]))]))
+
+
+@lru_cache(maxsize=16)
+def _lines(source: str, language: Language) -> Sequence[str]:
+    # A revision is needed up to three times: in its own diff, in the next one, and as the final kernel.
+    return highlight(source, language)

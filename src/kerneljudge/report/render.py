@@ -1,0 +1,51 @@
+"""Templates to finished pages. Every page is one file that loads nothing."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from kerneljudge.common.files import write_atomically
+from kerneljudge.report import axes, charts, listing, units
+from kerneljudge.report.privacy import without_paths, without_secrets
+
+
+def write_page(template: str, path: Path, **values: object) -> None:
+    write_atomically(path, without_secrets(_environment().get_template(template).render(values)))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("kerneljudge.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+        finalize=lambda value: without_paths(value) if type(value) is str else value,
+    )
+    for function in (
+        *(units.count, units.figure, units.microseconds, units.moment, units.percent, units.ratio),
+        *(units.scaled, units.seconds, units.size, units.words, listing.coloured, listing.with_fenced_code),
+    ):
+        environment.filters[function.__name__] = function
+    script = _asset("page.js")
+    environment.globals.update(
+        Axis=axes.Axis,
+        charts=charts,
+        listing=listing.listing,
+        style=_asset("page.css"),
+        script=script,
+        # The page's policy lets only this script run, whatever else gets into it.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return environment
+
+
+def _asset(name: str) -> Markup:
+    return Markup((files("kerneljudge.report") / "templates" / name).read_text(encoding="utf-8"))

@@ -1,0 +1,63 @@
+"""Figures as people read them: three significant digits and a true unit."""
+
+import math
+from datetime import UTC, datetime
+
+
+def figure(value: float, digits: int = 3) -> str:
+    if not math.isfinite(value) or value == 0:
+        return f"{value:g}"
+    rounded = float(f"{value:.{digits}g}")
+    if not 1e-3 <= abs(rounded) < 1e9:
+        return f"{value:.{digits - 2}e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def scaled(value: float, *units: str) -> str:
+    """In the first of `units`, each 1,000 times the one before, that leaves less than 1,000."""
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return f"{figure(value)}\N{NO-BREAK SPACE}{unit}"
+        value /= 1000
+    return f"{figure(value)}\N{NO-BREAK SPACE}{units[-1]}"
+
+
+def microseconds(value: float) -> str:
+    return scaled(value, "µs", "ms", "s")
+
+
+def seconds(value: float) -> str:
+    if value < 59.95:
+        return f"{value:.1f}\N{NO-BREAK SPACE}s"
+    minutes, rest = divmod(round(value), 60)
+    text = f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return text.replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def size(value: float) -> str:
+    return f"{value:.0f}\N{NO-BREAK SPACE}B" if value < 999.5 else scaled(value / 1000, "kB", "MB", "GB")
+
+
+def ratio(value: float) -> str:
+    return f"{figure(value)}\N{MULTIPLICATION SIGN}"
+
+
+def percent(value: float) -> str:
+    """Of a figure from 0 to 100. A small share never reads as none, nor a large one as all."""
+    if 0 < value < 0.01:
+        return "<0.01%"
+    if 99.5 <= value < 100:
+        return f"{math.floor(value * 10) / 10}%"
+    return f"{figure(value, 2)}%"
+
+
+def count(number: int, noun: str = "", plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun and noun + 's'}".rstrip()
+
+
+def moment(time: datetime) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ")

@@ -1,0 +1,195 @@
+import random
+import shutil
+import statistics
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from kerneljudge.agent.trajectory import Trajectory
+from kerneljudge.judge.verdict import Verdict
+
+PROBLEM = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.relu() * 2
+
+
+def get_inputs():
+    return [torch.randn(64, 1024)]
+
+
+def get_init_inputs():
+    return []
+"""
+KERNEL = '''\
+import torch
+from torch.utils.cpp_extension import load_inline
+
+source = r"""
+#include <torch/extension.h>
+
+__global__ void twice_relu(const float* x, float* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;  // one element each
+    if (i < n) y[i] = 2.0f * fmaxf(x[i], 0.0f);
+}
+
+torch::Tensor forward(torch::Tensor x) {
+    auto y = torch::empty_like(x);
+    twice_relu<<<(x.numel() + 255) / 256, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
+    return y;
+}
+"""
+module = load_inline("twice_relu", "torch::Tensor forward(torch::Tensor x);", source, functions=["forward"])
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return module.forward(x)
+'''
+DEVICE = {"kind": "cuda", "name": "Test GPU", "arch": "sm_90", "uuid": "GPU-0123-private", "driver": "580.1"}
+START = datetime(2026, 5, 4, 15, 55, tzinfo=UTC)
+
+
+def times(median_us):
+    draw = random.Random(1)
+    samples = [median_us * draw.lognormvariate(0, 0.01) for _ in range(99)] + [median_us * 3]
+    return {
+        "median_us": median_us,
+        "mean_us": statistics.mean(samples),
+        "std_us": statistics.stdev(samples),
+        "samples_us": samples,
+    }
+
+
+def trace(own, peak_bytes, *names):
+    launches = [
+        {"name": name, "kind": "kernel", "own": own, "start_us": 100 + 12 * place, "duration_us": 8}
+        for place, name in enumerate(names)
+    ]
+    return {"launches": launches, "peak_bytes": peak_bytes}
+
+
+def verdict(status="correct", speedup=2.5, **changes):
+    fields = {
+        "problem": "twice_relu",
+        "candidate": "kernel.py",
+        "status": status,
+        "message": "",
+        "wall_s": 3.1,
+        "device": DEVICE,
+        "rules": "strict",
+        "precision": None,
+        "allow_pytorch_only": False,
+        "seed": 7,
+    }
+    trial = {"variation": "as_written", "input_shapes": [[64, 1024]], "compared_with": "reference"}
+    errors = {"max_abs": 7.8e-5, "mean_abs": 7.3e-6, "max_rel": 0.034}
+    if status == "correct":
+        fields |= {
+            "trials": [trial | {"passed": True, "errors": errors}] * 5,
+            "errors": errors,
+            "timing": {
+                "candidate": times(25 / speedup),
+                "reference": times(25),
+                "speedup": speedup,
+                "speedup_ci95": [speedup * 0.98, speedup * 1.02],
+                "statistic": "median",
+                "clock": "runner",
+            },
+            "candidate_trace": trace(True, 262_144, "twice_relu"),
+            "reference_trace": trace(False, 524_288, "relu_kernel", "mul_kernel"),
+        }
+    else:
+        fields["unmeasured"] = {"timing": "only a correct candidate is timed"}
+    if status == "incorrect":
+        place = {"output": "output", "wrong": 512, "total": 65_536, "worst_index": [3, 17]}
+        mismatch = place | {"expected": 4.5, "got": float("nan"), "tolerance": 0.00045}
+        fields |= {"message": "512 values are wrong", "trials": [trial | {"passed": False, "mismatch": mismatch}]}
+    if status == "compile_error":
+        error = {"line": 9, "line_text": "", "message": 'identifier "fmxf" is undefined'}
+        fields |= {"message": f"line 9: {error['message']}", "diagnostics": [error]}
+    return Verdict.model_validate(fields | changes)
+
+
+def run(attempts=None, *, problem="twice_relu", model="test-model", **changes):
+    """A turn for each pair of code and verdict. By default: a compile error, a wrong kernel, a right one."""
+    attempts = attempts or [
+        (KERNEL.replace("fmaxf", "fmxf"), verdict("compile_error")),
+        (KERNEL.replace("fmaxf", "fminf"), verdict("incorrect")),
+        (KERNEL, verdict()),
+    ]
+    turns, revisions = [], []
+    for number, (code, judged) in enumerate(attempts, 1):
+        result = {"text": judged.message or "Correct.", "wall_s": 2.5, "revision": number, "verdict": judged}
+        call = {"kind": "call", "id": "c", "name": "run_correctness", "arguments": {"kernel_code": code}}
+        thought = {"kind": "reasoning", "text": f"Thought {number}.", "echo": {"signature": "opaque-signature"}}
+        usage = {"input_tokens": 1000 * number, "output_tokens": 200}
+        turns.append({"number": number, "parts": [thought, call | {"result": result}], "model_s": 4, "usage": usage})
+        revisions.append({"number": number, "code": code, "turn": number, "verdict": judged})
+    fields = {
+        "status": judged.status,
+        "message": judged.message,
+        "problem": {"name": problem, "source": PROBLEM},
+        "model": {"name": model},
+        "device": judged.device,
+        "backend": "cuda",
+        "settings": {"rules": judged.rules},
+        "budget": {},
+        "started_at": START,
+        "finished_at": START + timedelta(seconds=75),
+        "prompt": {"system": "Write kernels.", "user": f"Make this faster:\n```python\n{PROBLEM}```\n", "tools": []},
+        "turns": turns,
+        "revisions": revisions,
+        "stop": "submitted",
+        "final_revision": len(revisions),
+        "chosen": "submitted",
+        "verdict": judged,
+    }
+    return Trajectory.model_validate(fields | changes)
+
+
+@pytest.fixture(scope="session")
+def make():
+    """Records with invented figures, for pages to show."""
+    return SimpleNamespace(run=run, verdict=verdict, trace=trace, kernel=KERNEL, problem=PROBLEM)
+
+
+# Playwright keeps an event loop running, which must not outlive these tests.
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
+        pytest.skip("no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file, offline. The test fails on any console error, dialog or request for anything but a page."""
+    faults, contexts = [], []
+
+    def check_request(request):
+        if request.resource_type != "document" or not request.url.startswith("file:"):
+            faults.append(request.url)
+
+    def open_page(path, fragment="", **options):
+        contexts.append(browser.new_context(offline=True, **options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(15_000)
+        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("request", check_request)
+        page.goto(path.as_uri() + fragment)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
