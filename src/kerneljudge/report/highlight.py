@@ -57,5 +57,6 @@ def _colour(token: re.Match[str]) -> str:
 
 
 def _span(kind: str | None, text: str) -> str:
-    start = f"<span class={kind}>"
-    return start + text.replace("\n", f"</span>\n{start}") + "</span>"
+    # These tags are most of a page's bytes, hence the shortest one.
+    start = f"<i class={kind}>"
+    return start + text.replace("\n", f"</i>\n{start}") + "</i>"

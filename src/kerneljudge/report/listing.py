@@ -86,6 +86,17 @@ def with_fenced_code(text: str) -> Markup:
     return Markup("".join([*parts, html.escape(without_paths(text[position:]))]))
 
 
+def with_line_links(message: str, diagnostics: Iterable[Diagnostic], anchor: str) -> Markup:
+    """Link each error's line where the message names it, or else after the message."""
+    text = html.escape(without_paths(message))
+    for line in sorted({diagnostic.line for diagnostic in diagnostics if diagnostic.line}):
+        start = f'<a href="#{anchor}-L{line}">'
+        text, named = re.subn(rf"\b[Ll]ine {line}\b", rf"{start}\g<0></a>", text)
+        if not named:
+            text += f"\n{start}Go to line {line}</a>"
+    return Markup(text)
+
+
 @lru_cache(maxsize=16)
 def _lines(source: str, language: Language) -> Sequence[str]:
     # A revision is needed up to three times: in its own diff, in the next one, and as the final kernel.

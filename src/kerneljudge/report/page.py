@@ -4,17 +4,20 @@ import re
 import shlex
 from pathlib import Path
 
-from kerneljudge.agent.trajectory import KERNEL_FILE, Trajectory
+from kerneljudge.agent.trajectory import Trajectory
 from kerneljudge.judge.candidate import Candidate
 from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S
 from kerneljudge.judge.verdict import Verdict
 from kerneljudge.problems.problem import Problem
 from kerneljudge.report.render import write_page
 
+# Not the run folder's kernel.py, which holds the best revision, and that may be another.
+FINAL_FILE = "final_kernel.py"
+
 
 def write_run_page(trajectory: Trajectory, path: Path) -> None:
     final = trajectory.final
-    kernel = Candidate(name=KERNEL_FILE, source=final.code, files=final.files) if final else None
+    kernel = Candidate(name=FINAL_FILE, source=final.code, files=final.files) if final else None
     _write(path, trajectory.verdict, trajectory.problem, kernel, trajectory)
 
 
@@ -25,7 +28,7 @@ def write_verdict_page(verdict: Verdict, problem: Problem, candidate: Candidate,
 def _write(
     path: Path, verdict: Verdict | None, problem: Problem, kernel: Candidate | None, run: Trajectory | None
 ) -> None:
-    kernel_file = _file_name(kernel.name if kernel else KERNEL_FILE)
+    kernel_file = _file_name(kernel.name if kernel else FINAL_FILE)
     problem_file = _file_name(problem.name)
     if problem_file == kernel_file:
         problem_file = f"problem_{problem_file}"

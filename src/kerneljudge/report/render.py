@@ -31,7 +31,15 @@ def _environment() -> Environment:
     )
     for function in (
         *(units.count, units.figure, units.microseconds, units.moment, units.percent, units.ratio),
-        *(units.scaled, units.seconds, units.size, units.words, listing.coloured, listing.with_fenced_code),
+        *(
+            units.scaled,
+            units.seconds,
+            units.size,
+            units.words,
+            listing.coloured,
+            listing.with_fenced_code,
+            listing.with_line_links,
+        ),
     ):
         environment.filters[function.__name__] = function
     script = _asset("page.js")

@@ -52,7 +52,9 @@ def percent(value: float) -> str:
 
 
 def count(number: int, noun: str = "", plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun and noun + 's'}".rstrip()
+    if not noun:
+        return f"{number:,}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {plural or noun + 's'}"
 
 
 def moment(time: datetime) -> str:

@@ -1,0 +1,161 @@
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from playwright.sync_api import expect
+
+from kerneljudge.agent.trajectory import RunStatus
+from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.verdict import Status
+from kerneljudge.problems.problem import Problem
+from kerneljudge.report.page import write_run_page, write_verdict_page
+
+MARKUP = """</pre></script></title>"'><img src=x onerror=alert(1)><script>alert(1)</script>{{ 7*7 }}"""
+RUN_STATUSES = [*Status, *get_args(get_args(RunStatus)[1])]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a folder é" / "index.html"
+
+
+@pytest.fixture
+def show(path, visit):
+    def show_run(run, *fragment, **options):
+        write_run_page(run, path)
+        return visit(path, *fragment, **options)
+
+    return show_run
+
+
+def saved(page, panel):
+    with page.expect_download() as download:
+        page.click(f"#{panel} [data-save]")
+    return download.value.suggested_filename, Path(download.value.path()).read_text()
+
+
+def test_the_first_screen_answers_the_main_questions(make, show):
+    page = show(make.run(), viewport={"width": 1280, "height": 720})
+    for answer in ("Correct", "5 of 5 trials", "2.50\u00d7", "2.45\u20132.55", "Test GPU", "strict", "2026-05-04"):
+        expect(page.locator("#summary").get_by_text(answer).first).to_be_in_viewport()
+    expect(page.locator("#timing table")).to_contain_text("10.0 µs")
+    expect(page.locator("#timing svg")).to_have_count(2)
+    expect(page.locator("#launches rect")).to_have_count(3)
+    expect(page.locator("#turn-2 > summary")).to_contain_text("2,000 in, 200 out · model 4.0 s · tools 2.5 s")
+    targets = page.eval_on_selector_all("a[href^='#']", "links => links.map(link => link.hash)")
+    assert all(page.locator(target).count() == 1 for target in set(targets))
+
+
+def test_a_compile_error_leads_to_its_line_by_keyboard(make, show):
+    page = show(make.run())
+    line = page.locator("#r1-L9")
+    expect(line).to_be_hidden()
+    page.locator("#turn-1").get_by_role("link", name="line 9").press("Enter")
+    expect(line).to_be_in_viewport()
+    expect(line).to_contain_text("fmxf(x[i]")
+    expect(page.locator("#r1-L9 + .fault")).to_have_text('identifier "fmxf" is undefined')
+
+
+def test_a_revision_is_a_diff_and_saves_as_a_whole_file(make, show):
+    page = show(make.run())
+    expect(page.locator("#r3 del")).to_contain_text("fminf")
+    expect(page.locator("#r3 ins")).to_contain_text("fmaxf")
+    expect(page.locator("#r3-L1")).to_be_hidden()
+    assert saved(page, "r3") == ("revision_3.py", make.kernel)
+
+
+def test_a_link_opens_its_turn(make, show):
+    run = make.run([(f"{make.kernel}# {n}\n", make.verdict(speedup=n)) for n in range(1, 9)])
+    page = show(run, "#turn-7")
+    expect(page.get_by_text("Thought 7.")).to_be_in_viewport()
+    expect(page.get_by_text("Thought 2.")).to_be_hidden()
+    page.get_by_role("link", name="Turn 2: Correct, 2.00").click()
+    expect(page.get_by_text("Thought 2.")).to_be_in_viewport()
+    page.get_by_role("button", name="Expand all").click()
+    expect(page.get_by_text("Thought 4.")).to_be_visible()
+
+
+@pytest.mark.parametrize("clipboard_api", [True, False])
+def test_the_kernel_is_copied_without_its_error_notes(make, show, clipboard_api):
+    page = show(
+        make.run([(make.kernel, make.verdict("compile_error"))]), permissions=["clipboard-read", "clipboard-write"]
+    )
+    page.evaluate("window.clipboard = navigator.clipboard")
+    if not clipboard_api:
+        page.evaluate("delete Navigator.prototype.clipboard")
+    page.click("#kernel [data-copy]")
+    expect(page.locator("#kernel [data-copy]")).to_have_text("Copied")
+    assert page.evaluate("clipboard.readText()") == make.kernel
+
+
+def test_the_command_names_the_saved_files_and_the_verdicts_settings(make, path, visit):
+    verdict = make.verdict(rules="kernelbench", precision="bf16", allow_pytorch_only=True)
+    candidate = Candidate(name="/mnt/private/-my $(k).py", source=make.kernel, files={"csrc/k.cu": "int x;\n"})
+    write_verdict_page(verdict, Problem(name="relu", source=make.problem), candidate, path)
+    page = visit(path)
+    (kernel_file, kernel), (problem_file, problem) = saved(page, "kernel"), saved(page, "problem")
+    assert (kernel, problem, saved(page, "file1")) == (make.kernel, make.problem, ("k.cu", "int x;\n"))
+    options = "--device cuda --rules kernelbench --seed 7 --precision bf16 --allow-pytorch-only"
+    assert page.inner_text("#command code") == f"kerneljudge eval {problem_file} {kernel_file} {options}"
+    assert shlex.quote(kernel_file) == kernel_file and not kernel_file.startswith("-")
+    assert page.locator("#turns").count() == 0 and "private" not in page.content()
+
+
+def test_a_failed_run_gives_its_cause_and_says_why_it_has_no_times(make, show):
+    page = show(make.run([(make.kernel, make.verdict("incorrect"))]))
+    expect(page.locator("#summary").get_by_text("512 values are wrong")).to_have_count(1)
+    expect(page.locator("#summary")).to_contain_text("only a correct candidate is timed", ignore_case=True)
+    expect(page.locator("#correctness")).to_contain_text("[3, 17]: expected 4.5, got nan")
+
+
+@pytest.mark.parametrize("status", RUN_STATUSES)
+def test_a_run_that_ended_before_its_first_turn_has_a_page(make, path, status):
+    empty = dict.fromkeys(["verdict", "final_revision", "chosen", "stop", "prompt", "finished_at"])
+    write_run_page(make.run(status=status, message="the cause", turns=[], revisions=[], **empty), path)
+    text = path.read_text()
+    assert ("the cause" in text) == (status != "correct")
+    assert "None" not in text.partition("<main>")[2].partition("</main>")[0]
+
+
+def test_a_scripted_model_is_labelled(make, path):
+    run = make.run()
+    write_run_page(run.model_copy(update={"model": run.model.model_copy(update={"scripted": True})}), path)
+    assert "not a language model" in path.read_text()
+
+
+def test_whatever_was_written_stays_text(make, show):
+    traces = dict.fromkeys(["candidate_trace", "reference_trace"], make.trace(True, 1, MARKUP))
+    errors = [{"line": 1, "line_text": MARKUP, "message": MARKUP}]
+    verdict = make.verdict("incorrect", message=MARKUP, notes=[MARKUP], diagnostics=errors, **traces)
+    run = make.run([(MARKUP + "\n", verdict)], problem=MARKUP, model=MARKUP)
+    parts = [{"kind": kind, "text": f"{MARKUP}\n```\n{MARKUP}\n```"} for kind in ("text", "reasoning")]
+    for arguments in (MARKUP, {MARKUP: [MARKUP, {"code": f"\n{MARKUP}"}, 3]}):
+        parts.append({"kind": "call", "id": "", "name": MARKUP, "arguments": arguments})
+    turns = [*run.turns, {"number": 2, "parts": parts, "feedback": MARKUP, "summary": MARKUP}]
+    page = show(type(run).model_validate(dict(run) | {"turns": turns}))
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+    assert page.inner_text("h1") == MARKUP
+    assert saved(page, "kernel")[1] == MARKUP + "\n"
+
+
+def test_no_key_or_private_path_appears(make, path, monkeypatch):
+    monkeypatch.setenv("MY_SERVER_KEY", "correct-horse&battery")
+    leaks = f"correct-horse&battery sk-proj-{'a1' * 20} /home/alice/include"
+    message = f'{leaks} File "/scratch/acme/secret-project/k.py", line 3, see /usr/include/c++/12/vector'
+    code = f'{make.kernel}flags = "{leaks}"\nshare = a /b/c/d\n'
+    write_run_page(make.run([(code, make.verdict("runtime_error", message=message))]), path)
+    text = path.read_text()
+    for private in ("correct-horse", "sk-proj", "alice", "acme", "GPU-0123", "opaque-signature", str(path.parent)):
+        assert private not in text
+    assert all(kept in text for kept in ("…/k.py", "~/include", "/usr/include/c++/12/vector", "a /b/c/d"))
+
+
+def test_the_page_fits_a_phone_and_follows_its_theme(make, show):
+    run = make.run(problem="97_Matmul_BatchNorm_BiasAdd_Divide_Swish_AndMore", model="org/" + "long" * 20)
+    page = show(run, viewport={"width": 360, "height": 740}, color_scheme="dark")
+    page.get_by_role("button", name="Expand all").click()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    expect(page.locator("body")).to_have_css("background-color", "rgb(18, 20, 23)")
+    page.get_by_role("button", name="Switch between light and dark").press("Enter")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
