@@ -1,1 +1,33 @@
-"""Says whether a GPU kernel is right, how fast it is and why."""
+"""Says whether a GPU kernel is right, how fast it is and why. docs/python.md shows how to use these names."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kerneljudge.common.errors import UserError as UserError
+    from kerneljudge.judge.candidate import Candidate as Candidate
+    from kerneljudge.judge.judge import Judge as Judge
+    from kerneljudge.judge.reward import reward as reward
+    from kerneljudge.judge.settings import Settings as Settings
+    from kerneljudge.judge.verdict import Status as Status
+    from kerneljudge.judge.verdict import Verdict as Verdict
+    from kerneljudge.problems.problem import Problem as Problem
+
+# Imported on first use, since the command line and every worker start by importing this package.
+_HOMES = {
+    "Candidate": "judge.candidate",
+    "Judge": "judge.judge",
+    "Problem": "problems.problem",
+    "Settings": "judge.settings",
+    "Status": "judge.verdict",
+    "UserError": "common.errors",
+    "Verdict": "judge.verdict",
+    "reward": "judge.reward",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -2,6 +2,6 @@
 
 
 def main() -> None:
-    from kerneljudge.cli.app import run
+    from kerneljudge.cli.app import start
 
-    run()
+    start()

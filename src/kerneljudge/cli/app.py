@@ -2,10 +2,16 @@
 
 import signal
 import sys
+import traceback
 
 import typer
 
+from kerneljudge.cli import build, demo, evaluate, mcp, run
 from kerneljudge.common.errors import UserError
+
+# The exit status of whatever is neither success nor a verdict against a candidate.
+_TROUBLE = 2
+_INTERRUPTED = 130
 
 app = typer.Typer(
     help="Says whether a GPU kernel is right, how fast it is and why.",
@@ -14,12 +20,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(demo.demo)
+app.command("eval")(evaluate.evaluate)
+app.command()(build.build)
+app.command()(run.run)
+app.command()(mcp.mcp)
 
 
-def run() -> None:
+def start() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="kerneljudge")
-    except UserError as error:
+    except SystemExit as stop:
+        sys.exit(_TROUBLE if stop.code == _INTERRUPTED else stop.code)
+    except (UserError, OSError) as error:
         print(f"kerneljudge: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_TROUBLE)
+    except Exception:
+        # A fault of ours. Python's own status, 1, would read as a verdict.
+        traceback.print_exc()
+        sys.exit(_TROUBLE)

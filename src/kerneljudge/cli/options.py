@@ -28,6 +28,9 @@ NoSandboxOption = Annotated[
 SeedOption = Annotated[int | None, typer.Option(min=0, help="Repeat a verdict's inputs and weights. [default: fresh]")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 ProblemArgument = Annotated[Path, typer.Argument(metavar="PROBLEM", help="A problem file in KernelBench's format.")]
+CandidatesArgument = Annotated[
+    list[Path], typer.Argument(metavar="CANDIDATE...", help="Python files that define ModelNew.")
+]
 
 DEFAULT_TIMEOUT_S = 120.0
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from kerneljudge.common.files import read_text
 from kerneljudge.common.records import Record
-from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES
+from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES, Source
 
 NATIVE_SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl"})
 NATIVE_FOLDERS = (".", "csrc", "include")
@@ -15,9 +15,16 @@ class Candidate(Record):
     """Python source that defines `ModelNew`."""
 
     name: str = "candidate"
-    source: str
+    source: Source
     # C++ and CUDA files that the source may name, by their path relative to it.
     files: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, given: Self | str | Path) -> Self:
+        """A `str` is source text, and a `Path` is a file."""
+        if isinstance(given, str):
+            return cls(source=given)
+        return cls.from_file(given) if isinstance(given, Path) else given
 
     @classmethod
     def from_file(cls, path: Path) -> Self:

@@ -42,6 +42,13 @@ class Mismatch(Record):
     tolerance: float
     patterns: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        values = f"expected {self.expected:.7g}, got {self.got:.7g} (allowed error {self.tolerance:.2g})"
+        if self.total == 1:
+            return f"{self.output} is wrong: {values}"
+        count = f"{self.wrong:,} of {self.total:,} elements"
+        return f"{self.output} is wrong in {count}. The worst is at {list(self.worst_index)}: {values}"
+
 
 class Trial(Record):
     variation: str

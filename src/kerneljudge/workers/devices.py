@@ -20,6 +20,7 @@ class Device(Record):
     arch: str | None = None
     uuid: str | None = None
     driver: str | None = None
+    memory_bytes: int | None = None
 
 
 def find_devices(kind: DeviceKind | None = None) -> list[Device]:
@@ -58,7 +59,16 @@ def _gpu(handle: Any) -> Device:
         arch=f"sm_{major}{minor}",
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         driver=pynvml.nvmlSystemGetDriverVersion(),
+        memory_bytes=_memory_bytes(handle),
     )
+
+
+def _memory_bytes(handle: Any) -> int | None:
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError:
+        # A GPU that shares the host's memory has no figure.
+        return None
 
 
 def visible(gpus: list[Device], selection: str | None) -> list[Device]:

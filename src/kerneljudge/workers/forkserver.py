@@ -171,6 +171,11 @@ class ForkServer:
                 their_status.close()
         return worker
 
+    def preload(self, function: str) -> None:
+        """Call one more function in the server, for the workers spawned from now on."""
+        with self._sending, contextlib.suppress(ChannelError):
+            self._control.send({"preload": function})
+
     def is_alive(self) -> bool:
         return self._process.poll() is None
 

@@ -66,7 +66,11 @@ class _Server:
                 checked = time.monotonic()
 
     def start(self) -> None:
-        job, (channel, status, output) = self.control.receive_with_files()
+        job, files = self.control.receive_with_files()
+        if "preload" in job:
+            _preload(job["preload"])
+            return
+        channel, status, output = files
         limits = Limits(**job["limits"])
         pid = os.fork()
         if pid == 0:
@@ -120,6 +124,14 @@ class _Server:
             os.waitpid(pid, 0)
 
 
+def _preload(function: str) -> None:
+    # Imports make no garbage worth finding, and looking for it takes a fifth of their time.
+    gc.disable()
+    pkgutil.resolve_name(function)()
+    gc.freeze()
+    gc.enable()
+
+
 def _become_worker(job: Message, channel: int, output: int, limits: Limits, readable: list[str]) -> NoReturn:
     try:
         # The server's objects for the descriptors closed below must not close their successors.
@@ -153,12 +165,8 @@ def main() -> NoReturn:
     descriptor, folder, *preload = sys.argv[1:]
     server = _Server(Channel.adopt(int(descriptor)))
     try:
-        # Imports make no garbage worth finding, and looking for it takes a fifth of their time.
-        gc.disable()
         for name in preload:
-            pkgutil.resolve_name(name)()
-        gc.freeze()
-        gc.enable()
+            _preload(name)
         server.serve()
     except ChannelError:
         pass

@@ -1,0 +1,151 @@
+"""Comparing two tensors element by element, in chunks, so that it needs little memory beyond them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kerneljudge.judge.verdict import Errors
+
+Index = tuple[slice, ...]
+# A chunk's values as float64, on the device that computes.
+Values = Callable[[Index], Tensor]
+
+# Large enough to hide launches on a GPU, small enough to stay in a CPU's cache.
+CHUNK_ELEMENTS = {"cuda": 1 << 24, "cpu": 1 << 17}
+SHORTEST_LOCAL_AXIS = 16
+
+
+def chunks(shape: torch.Size, device: torch.device) -> Iterator[Index]:
+    room, steps = CHUNK_ELEMENTS[device.type], []
+    for length in reversed(shape):
+        steps.append(max(min(length, room), 1))
+        room = max(room // max(length, 1), 1)
+    ranges = [
+        [slice(start, start + step) for start in range(0, length, step)]
+        for length, step in zip(shape, reversed(steps), strict=True)
+    ]
+    return itertools.product(*ranges)
+
+
+def values_of(tensor: Tensor, device: torch.device) -> Values:
+    return lambda index: tensor[index].to(device).double()
+
+
+class LocalScale:
+    """At each element, the smallest root mean square of the finite values along any long axis through it.
+
+    The smallest, so that one large row or channel does not excuse errors in a small one.
+    """
+
+    def __init__(self, values: Values, shape: torch.Size, device: torch.device) -> None:
+        long_axes: list[tuple[int, ...]] = [(axis,) for axis, size in enumerate(shape) if size >= SHORTEST_LOCAL_AXIS]
+        self._reductions = long_axes or [tuple(range(len(shape)))]
+        reduced = [[1 if axis in axes else size for axis, size in enumerate(shape)] for axes in self._reductions]
+        sums = [torch.zeros(size, dtype=torch.float64, device=device) for size in reduced]
+        counts = [torch.zeros(size, dtype=torch.float32, device=device) for size in reduced]
+        for index in chunks(shape, device):
+            squares = values(index).square()
+            finite = squares < math.inf
+            squares.nan_to_num_(0, 0)
+            for axes, total, count in zip(self._reductions, sums, counts, strict=True):
+                total[_across(index, axes)] += squares.sum(axes, keepdim=True)
+                count[_across(index, axes)] += finite.sum(axes, keepdim=True)
+        self._roots = [total.div_(count.clamp_(min=1)).sqrt_() for total, count in zip(sums, counts, strict=True)]
+
+    def at(self, index: Index) -> Tensor:
+        smallest, *others = (
+            root[_across(index, axes)] for axes, root in zip(self._reductions, self._roots, strict=True)
+        )
+        for other in others:
+            smallest = torch.minimum(smallest, other)
+        return smallest
+
+
+def _across(index: Index, axes: tuple[int, ...]) -> Index:
+    return tuple(slice(None) if axis in axes else part for axis, part in enumerate(index))
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    expected: Tensor
+    # Given a chunk's place and its expected values, how far each element may be from them.
+    allowed: Callable[[Index, Tensor], Tensor]
+    # Equal to this is right too, NaN for NaN: the reference as written, where `expected` is more exact.
+    also: Tensor
+
+
+@dataclass(frozen=True)
+class Difference:
+    is_wrong: Tensor
+    wrong: int
+    # The rest is of the element that is furthest beyond its tolerance.
+    excess: float
+    index: tuple[int, ...]
+    expected: float
+    got: float
+    allowed: float
+
+
+def find_difference(got: Tensor, tolerance: Tolerance, device: torch.device) -> Difference | None:
+    is_wrong = torch.empty(got.shape, dtype=torch.bool, device=got.device)
+    wrong, worst = 0, (0.0, (0,), 0.0, 0.0, 0.0)
+    for index in chunks(got.shape, device):
+        mine, expected, also = (tensor[index].to(device) for tensor in (got, tolerance.expected, tolerance.also))
+        mine_wide, expected_wide = mine.double(), expected.double()
+        allowed = tolerance.allowed(index, expected_wide)
+        error = (mine_wide - expected_wide).abs_()
+        if got.is_floating_point():
+            right = (error <= allowed) & (error < math.inf) | (allowed == math.inf) & expected.isfinite()
+            right |= _same(mine_wide, expected_wide) | _same(mine_wide, also.double())
+        else:
+            # float64 can't tell all 64-bit integers apart.
+            right = (mine == expected) | (mine == also) | (allowed > 0)
+        is_wrong[index] = ~right
+        if count := right.numel() - int(right.sum()):
+            wrong += count
+            # Where nothing is allowed, the largest error is the worst.
+            excess = (error / allowed.clamp(min=1e-200)).nan_to_num_(math.inf, math.inf).clamp_(min=1)
+            at = torch.unravel_index(excess.masked_fill_(right, 0).argmax(), right.shape)
+            if float(excess[at]) > worst[0]:
+                place = tuple(part.start + int(offset) for part, offset in zip(index, at, strict=True))
+                values = (float(tensor.expand(right.shape)[at]) for tensor in (expected_wide, mine_wide, allowed))
+                worst = (float(excess[at]), place, *values)  # type: ignore[assignment]
+    return Difference(is_wrong, wrong, *worst) if wrong else None
+
+
+def measure_errors(got: Tensor, reference: Tensor, device: torch.device) -> tuple[Errors, bool]:
+    """The errors where both are finite; and whether `max_rel` tells all, as no zero or non-finite value differs."""
+    working = torch.float32 if got.is_floating_point() and got.element_size() <= 4 else torch.float64
+    rows = [torch.zeros(5, dtype=working, device=device)]
+    for index in chunks(got.shape, device):
+        expected = reference[index].to(device).to(working)
+        error = (got[index].to(device).to(working) - expected).abs_()
+        any_error = error.max()
+        relative = (error.nan_to_num_(0, 0) / expected).abs_().nan_to_num_(0, math.inf)
+        any_relative = relative.max()
+        rows.append(torch.stack([error.max(), error.sum(), relative.nan_to_num_(0, 0).max(), any_error, any_relative]))
+    table = torch.stack(rows).cpu().double()
+    max_abs, _, max_rel, *unmasked = table.amax(0).tolist()
+    errors = Errors(max_abs=max_abs, mean_abs=float(table[:, 1].sum()) / max(got.numel(), 1), max_rel=max_rel)
+    return errors, all(map(math.isfinite, unmasked))
+
+
+def identical(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    if one.layout != torch.strided:
+        one, other = one.to_dense(), other.to_dense()
+    return torch.equal(one, other) or bool(_same(one, other).all())
+
+
+def root_mean_square(values: Values, shape: torch.Size, device: torch.device) -> float:
+    total = sum(float(values(index).square().nan_to_num_(0, 0).sum()) for index in chunks(shape, device))
+    return math.sqrt(total / max(shape.numel(), 1))
+
+
+def _same(one: Tensor, other: Tensor) -> Tensor:
+    return (one == other) | one.isnan() & other.isnan()

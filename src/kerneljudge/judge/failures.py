@@ -1,0 +1,62 @@
+"""How a verdict ends early."""
+
+import traceback
+from pathlib import Path
+from typing import Literal
+
+from kerneljudge.common.errors import UserError
+from kerneljudge.judge.verdict import Status
+from kerneljudge.workers.channel import Message
+
+Side = Literal["candidate", "reference"]
+
+MESSAGE_LIMIT = 1500
+_FRAMES_SHOWN = 3
+# Advice that PyTorch appends to every CUDA error; none of it applies here.
+_BOILERPLATE = ("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE", "Search for `cuda")
+
+
+class ProblemError(UserError):
+    """The problem's own code fails, so no candidate is to blame."""
+
+
+class FailureError(Exception):
+    """Carries a status to the place that writes the verdict."""
+
+    def __init__(self, status: Status, message: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.message, self.out_of_memory = status, message, out_of_memory
+
+
+def runner_failure(reply: Message, side: Side) -> FailureError:
+    """A candidate's runner may word its failure, but can't put the blame elsewhere."""
+    message, out_of_memory = shorten(str(reply.get("message")), 2 * MESSAGE_LIMIT), reply.get("out_of_memory") is True
+    if side == "reference":
+        return FailureError(Status.PROBLEM_ERROR, f"The reference fails: {message}", out_of_memory=out_of_memory)
+    claimed = (
+        status for status in (Status.COMPILE_ERROR, Status.INCORRECT, Status.REJECTED) if status == reply["failure"]
+    )
+    return FailureError(next(claimed, Status.RUNTIME_ERROR), message, out_of_memory=out_of_memory)
+
+
+def explain(error: BaseException, folder: Path) -> str:
+    """The exception, then the lines of the files in `folder` that led to it."""
+    places = [
+        (Path(frame.filename), frame.lineno, frame.line)
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).parent == folder
+    ]
+    text = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        text = error.msg
+        places.append((Path(error.filename), error.lineno, error.text))
+    lines = [line for line in text.strip().splitlines() if not line.startswith(_BOILERPLATE)]
+    cause = shorten("\n".join(lines).replace(f"{folder}/", ""))
+    shown = [f"  {path.name} line {number}: {(line or '').strip()[:200]}" for path, number, line in places]
+    return "\n".join([f"{type(error).__name__}: {cause}".removesuffix(": "), *shown[-_FRAMES_SHOWN:]])
+
+
+def shorten(text: str, limit: int = MESSAGE_LIMIT) -> str:
+    # Lone surrogates can't be stored or printed.
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

@@ -1,0 +1,94 @@
+"""A worker's own device: starting it, waiting for it, and putting it in a known state."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kerneljudge.judge.cuda_driver import driver
+from kerneljudge.judge.settings import Precision
+from kerneljudge.workers import linux
+
+DTYPES: dict[Precision | None, torch.dtype | None] = {
+    None: None,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+# The replacement policy is not plain LRU, so one cache's worth would leave lines behind.
+_FLUSH_CACHES = 4
+
+
+class Hardware:
+    def __init__(self, kind: str) -> None:
+        self.is_gpu = kind == "cuda"
+        self.device = torch.device("cuda", 0) if self.is_gpu else torch.device("cpu")
+        self._speck = torch.zeros(1, device=self.device)
+        # Waits for every stream. Taken now, before a candidate can replace it.
+        self.synchronize: Callable[[], object] = torch._C._cuda_synchronize if self.is_gpu else lambda: None
+        if not self.is_gpu:
+            # Like the GPU's allocator, keep freed memory: page faults would be half of a short call.
+            linux.libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            linux.libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        self.wake()
+
+    def set_precision(self, precision: Precision | None) -> None:
+        if precision == "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = True
+
+    def wake(self) -> int:
+        """Make this process's context the GPU's current one. Gives the nanoseconds that this took."""
+        start = time.perf_counter_ns()
+        self._speck.zero_()
+        self.synchronize()
+        return time.perf_counter_ns() - start
+
+    def flush_cache(self) -> None:
+        """By reading, which leaves no dirty lines for the next kernel to write back."""
+        if self.is_gpu:
+            self.release_persisting_lines()
+            self._cache_filler.sum()
+
+    def release_persisting_lines(self) -> None:
+        if self.is_gpu:
+            # Before Ampere there are none, and this fails.
+            driver().cuCtxResetPersistingL2Cache()
+
+    def release_memory(self) -> None:
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def is_broken(self) -> bool:
+        """After an illegal access or a failed assertion on the GPU, every later call fails."""
+        try:
+            self.wake()
+        except RuntimeError:
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def spoiled_memory(self, sizes: Sequence[int]) -> Iterator[None]:
+        """Fill what the next allocations will get, so that an unwritten element is not zero by luck."""
+        if self.is_gpu:
+            blocks = [torch.full((size,), 255, dtype=torch.uint8, device=self.device) for size in sizes]
+            del blocks
+        else:
+            # malloc fills with the complement of this byte: 0x7F7F7F7F is 3.4e38.
+            linux.libc.mallopt(_M_PERTURB, 0x80)
+        try:
+            yield
+        finally:
+            linux.libc.mallopt(_M_PERTURB, 0)
+
+    @functools.cached_property
+    def _cache_filler(self) -> Tensor:
+        size = _FLUSH_CACHES * torch.cuda.get_device_properties(self.device).L2_cache_size
+        return torch.zeros(size // 4, device=self.device)

@@ -1,0 +1,182 @@
+"""The referee's side of its talk with one runner, which is frozen outside its turns."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerneljudge.judge import arena
+from kerneljudge.judge.failures import FailureError, Side, runner_failure
+from kerneljudge.judge.packing import Packer, packed_bytes, unpack
+from kerneljudge.judge.reference import Case, Reference, Results, name_results
+from kerneljudge.judge.verdict import Trace
+from kerneljudge.problems.trees import tensors
+from kerneljudge.workers.channel import Channel, ChannelError, Message
+
+_SPIN_S = 0.05
+# Room for the jittered shapes of later trials, where that costs little.
+_HEADROOM, _MOST_HEADROOM_BYTES = 1.0, 256 << 20
+
+
+class GoneError(Exception):
+    """A runner has died, was stopped, or speaks nonsense. The supervisor knows which."""
+
+    def __init__(self, side: Side) -> None:
+        super().__init__(side)
+        self.side = side
+
+
+@dataclass(frozen=True)
+class Answer:
+    # For each case, with private copies of the outputs.
+    results: list[Results]
+    # By the runner's own clock.
+    times_ns: list[int]
+    # By the referee's: from before the runner could see an input until its outputs were copied away.
+    outer_ns: int
+    devices: Any
+
+
+class Party:
+    def __init__(self, side: Side, channel: Channel, supervisor: Channel, reference: Reference) -> None:
+        self.side = side
+        self.busy_s = 0.0
+        self._channel, self._supervisor, self._reference = channel, supervisor, reference
+        self._hardware = reference.hardware
+        self._arena = torch.empty(0)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        ask(self._supervisor, thaw=self.side)
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.busy_s += time.monotonic() - start
+            ask(self._supervisor, freeze=self.side)
+
+    @contextlib.contextmanager
+    def constructing(self, seed: int, *, perturb: bool) -> Iterator[None]:
+        """The runner constructs its model while the block runs."""
+        with self.turn():
+            self._send("construct", seed=seed, perturb=perturb)
+            try:
+                yield
+            except Exception:
+                # Its reply must not be taken for that of a later request.
+                with contextlib.suppress(FailureError):
+                    self._receive()
+                raise
+            self._receive()
+
+    def adopt_weights(self, seed: int, weights: dict[str, Tensor], *, perturb: bool) -> bool:
+        """Construct again with these weights, if that would change anything."""
+        with self.turn():
+            self._reserve(packed_bytes(weights))
+            described = Packer(self._arena).pack(weights)
+            self._hardware.synchronize()
+            return self._request("construct", seed=seed, perturb=perturb, weights=described).get("changed") is True
+
+    def call(self, cases: Sequence[Case], *, timed: bool = False, warm_up: bool = False) -> Answer:
+        inputs = [case.inputs for case in cases]
+        outputs_at, output_bytes = packed_bytes(inputs), sum(case.output_bytes for case in cases)
+        is_lean = self._reference.home != self._hardware.device
+        spins = timed and self._hardware.is_gpu
+        spoil = [] if timed else [tensor.nbytes for tensor in tensors(cases[0].results)] + [1]
+        if is_lean:
+            self._hardware.release_memory()
+        with self.turn():
+            self._reserve(outputs_at + output_bytes)
+            if timed:
+                self._request("warm_up", call=warm_up or (is_lean and not self._reference.is_stateful), spin=spins)
+            self._hardware.wake()
+            start = time.perf_counter_ns()
+            described = Packer(self._arena).pack(inputs)
+            if timed:
+                self._hardware.flush_cache()
+            self._hardware.synchronize()
+            seeds = [case.call_seed for case in cases]
+            self._send("call", inputs=described, seeds=seeds, outputs_at=outputs_at, spoil=spoil)
+            self._channel.spin(_SPIN_S if spins else 0)
+            reply = self._receive()
+            private = self._arena[outputs_at : outputs_at + output_bytes].clone()
+            self._hardware.synchronize()
+            outer_ns = time.perf_counter_ns() - start
+            if is_lean:
+                self._request("release_memory")
+        with self._distrusting():
+            outputs, times_ns = unpack(reply["outputs"], private, outputs_at), reply["times_ns"]
+            if len(times_ns) != len(cases) or not all(type(time_ns) is int for time_ns in times_ns):
+                raise ValueError("not one time for each call")
+            sides = zip(outputs, inputs, unpack(described, self._arena), strict=True)
+            results = [name_results(*side) for side in sides]
+            return Answer(results, [min(max(time_ns, 1), outer_ns) for time_ns in times_ns], outer_ns, reply["devices"])
+
+    def prepare_trace(self) -> None:
+        with self.turn():
+            self._request("prepare_trace")
+
+    def trace(self) -> Trace:
+        """One more call on the last inputs."""
+        with self.turn():
+            reply = self._request("trace")
+        with self._distrusting():
+            return Trace.model_validate(reply["trace"])
+
+    def release(self) -> None:
+        """Give back the arena, the model and the memory of both."""
+        self._arena = torch.empty(0)
+        with self.turn():
+            self._request("attach", size=0, device="cpu")
+
+    def close(self) -> None:
+        self._arena = torch.empty(0)
+        self._channel.close()
+
+    def _reserve(self, size: int) -> None:
+        home = self._reference.home
+        if self._arena.numel() < max(size, 1) or self._arena.device != home:
+            self._arena = torch.empty(0)
+            self._arena, descriptor = arena.create(size + min(int(size * _HEADROOM), _MOST_HEADROOM_BYTES), home)
+            try:
+                self._request("attach", [descriptor], size=self._arena.numel(), device=str(home))
+            finally:
+                os.close(descriptor)
+
+    def _request(self, operation: str, files: Sequence[int] = (), **arguments: Any) -> Message:
+        self._send(operation, files, **arguments)
+        return self._receive()
+
+    def _send(self, operation: str, files: Sequence[int] = (), **arguments: Any) -> None:
+        try:
+            self._channel.send({"do": operation, **arguments}, files)
+        except ChannelError:
+            raise GoneError(self.side) from None
+
+    def _receive(self) -> Message:
+        try:
+            reply = self._channel.receive()
+        except ChannelError:
+            raise GoneError(self.side) from None
+        if "failure" in reply:
+            raise runner_failure(reply, self.side)
+        return reply
+
+    @contextlib.contextmanager
+    def _distrusting(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (KeyError, TypeError, ValueError, RuntimeError, AttributeError, OverflowError):
+            raise GoneError(self.side) from None
+
+
+def ask(supervisor: Channel, **request: Any) -> None:
+    supervisor.send(request)
+    supervisor.receive()

@@ -1,0 +1,164 @@
+"""The referee: the process that holds one problem, its answers and the comparison."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from kerneljudge.judge import trace
+from kerneljudge.judge.failures import FailureError, explain
+from kerneljudge.judge.hardware import Hardware
+from kerneljudge.judge.party import GoneError, Party, ask
+from kerneljudge.judge.reference import Reference, UnusableError
+from kerneljudge.judge.request import Findings, Request, Survey
+from kerneljudge.judge.timing import Timer
+from kerneljudge.judge.trials import BrokenDeviceError, Trials
+from kerneljudge.judge.verdict import Status, Trace
+from kerneljudge.problems.inputs import Draw
+from kerneljudge.problems.loading import LoadedProblem
+from kerneljudge.workers.channel import Channel, ChannelError, Message
+
+# A busy context keeps the GPU for a whole time slice, which is longer than this; an idle one gives way sooner.
+_BUSY_WAIT_US = 900
+_KEPT_BYTES = 1 << 30
+
+
+class Referee:
+    def __init__(self, supervisor: Channel, hardware: Hardware) -> None:
+        self._supervisor, self._hardware = supervisor, hardware
+        self._reference_trace: Trace | None = None
+
+    def serve(self) -> None:
+        message, (descriptor,) = self._supervisor.receive_with_files()
+        self._supervisor.send({"done": self._prepare(message, Channel.adopt(descriptor))})
+        while True:
+            message, (descriptor,) = self._supervisor.receive_with_files()
+            candidate = Party("candidate", Channel.adopt(descriptor), self._supervisor, self._reference)
+            with contextlib.closing(candidate):
+                findings = self._hear(Request.model_validate(message), candidate)
+            with contextlib.suppress(GoneError, FailureError, RuntimeError):
+                self._tidy()
+            self._supervisor.send({"done": findings.model_dump(mode="json")})
+
+    def _prepare(self, message: Message, baseline: Channel) -> Message:
+        found: dict[str, Any] = {}
+        with self._recording_failure(found):
+            try:
+                problem = LoadedProblem(message["source"], Path.cwd())
+                self._reference = Reference(problem, self._hardware, message["precision"])
+            except (torch.OutOfMemoryError, UnusableError):
+                raise
+            except (Exception, SystemExit) as error:
+                raise UnusableError(f"the reference fails: {explain(error, Path.cwd())}") from None
+            self._baseline = Party("reference", baseline, self._supervisor, self._reference)
+            self._hardware.release_memory()
+            survey = Survey(description=self._reference.description, footprint_bytes=self._reference.footprint_bytes)
+            return survey.model_dump(mode="json")
+        return Findings(**found).model_dump(mode="json")
+
+    def _hear(self, request: Request, candidate: Party) -> Findings:
+        found: dict[str, Any] = {"status": Status.CORRECT}
+        trials = Trials(request, self._reference, candidate, self._baseline)
+        with self._recording_failure(found, candidate):
+            self._reference.choose_home(lean=request.lean)
+            trials.run()
+            timer = Timer(request, self._reference, trials, candidate, self._baseline)
+            timer.warm_up()
+            if request.timed:
+                with self._exclusive():
+                    timing = timer.measure()
+            # Only now, since tracing slows a process's launches for good.
+            candidate.prepare_trace()
+            if self._reference_trace is None:
+                trace.prepare(self._hardware)
+            with self._exclusive():
+                found["candidate_trace"] = candidate.trace()
+                found["reference_trace"] = self._trace_reference()
+                if request.timed:
+                    trials.notes += self._require_idle(timer.waits_us)
+                    found["timing"] = timing
+        return Findings(trials=tuple(trials.done), notes=tuple(trials.notes), **found)
+
+    def _trace_reference(self) -> Trace:
+        # Here and not in the reference's runner, which later verdicts time again.
+        if self._reference_trace is None:
+            inputs = self._reference.source.draw(Draw(0))
+            with torch.no_grad():
+                self._reference_trace = trace.record(lambda: self._reference.model(*inputs), self._hardware)
+        return self._reference_trace
+
+    def _require_idle(self, waits_us: list[float]) -> list[str]:
+        """Freezing a runner does not stop a kernel that it left running, and that would slow the reference."""
+        if not self._hardware.is_gpu or median(waits_us) < _BUSY_WAIT_US:
+            return []
+        if median(self._hardware.wake() for _ in range(9)) / 1000 < _BUSY_WAIT_US:
+            return []
+        ask(self._supervisor, dismiss=True)
+        if median(self._hardware.wake() for _ in range(9)) / 1000 < _BUSY_WAIT_US:
+            raise FailureError(Status.REJECTED, "The candidate leaves work running on the GPU after its call ends.")
+        return ["Another program was using the GPU, so the times are too long."]
+
+    def _tidy(self) -> None:
+        """Between verdicts, hold no more than a small problem needs."""
+        reference = self._reference
+        held = torch.cuda.memory_reserved() if self._hardware.is_gpu else 0
+        if max(held, 4 * (reference.input_bytes + reference.output_bytes)) > _KEPT_BYTES:
+            reference.model = None
+            gc.collect()
+            self._hardware.release_memory()
+            self._baseline.release()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        ask(self._supervisor, lease="exclusive")
+        try:
+            yield
+        finally:
+            ask(self._supervisor, lease="shared")
+
+    @contextlib.contextmanager
+    def _recording_failure(self, found: dict[str, Any], candidate: Party | None = None) -> Iterator[None]:
+        try:
+            yield
+        except ChannelError:
+            raise
+        except FailureError as error:
+            found |= {"status": error.status, "message": error.message, "out_of_memory": error.out_of_memory}
+        except GoneError as error:
+            found |= {"status": Status.RUNTIME_ERROR, "gone": error.side}
+        except UnusableError as error:
+            found |= {"status": Status.PROBLEM_ERROR, "message": str(error)[0].upper() + str(error)[1:]}
+        except BrokenDeviceError as error:
+            found |= {
+                "status": Status.JUDGE_ERROR,
+                "message": "a variation broke the GPU",
+                "fatal_variation": error.variation,
+            }
+        except torch.OutOfMemoryError as error:
+            found |= self._blame_for_memory(error, candidate) | {"out_of_memory": True}
+        except Exception as error:
+            found |= {
+                "status": Status.JUDGE_ERROR,
+                "message": f"The referee failed: {explain(error, Path(__file__).parent)}",
+            }
+
+    def _blame_for_memory(self, error: torch.OutOfMemoryError, candidate: Party | None) -> dict[str, Any]:
+        free, total = torch.cuda.mem_get_info()
+        if candidate:
+            ask(self._supervisor, dismiss=True)
+            held = torch.cuda.mem_get_info()[0] - free
+            if held > total / 4:
+                message = (
+                    f"The candidate holds {held / 2**30:.1f} GiB between calls, which leaves the reference no room."
+                )
+                return {"status": Status.RUNTIME_ERROR, "message": message}
+        others = total - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
+        if others > total / 4:
+            message = f"The GPU is out of memory: other programs hold {others / 2**30:.1f} GiB of it."
+            return {"status": Status.JUDGE_ERROR, "message": message}
+        cause = ". ".join(str(error).split(". ")[:2])
+        return {"status": Status.PROBLEM_ERROR, "message": f"The reference does not fit in this GPU's memory. {cause}."}

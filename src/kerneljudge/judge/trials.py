@@ -1,0 +1,214 @@
+"""The correctness trials of one verdict."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from kerneljudge.judge.checking import Check, Checker
+from kerneljudge.judge.failures import FailureError, explain
+from kerneljudge.judge.party import GoneError, Party
+from kerneljudge.judge.patterns import find_patterns
+from kerneljudge.judge.reference import Case, Reference, Results, UnusableError, copy_model
+from kerneljudge.judge.request import Request
+from kerneljudge.judge.verdict import Mismatch, Status, Trial
+from kerneljudge.problems.inputs import Draw, OutOfDomainError
+from kerneljudge.problems.seeds import derive
+from kerneljudge.problems.trees import tensors
+from kerneljudge.problems.variations import Variation
+
+TRIALS = len(Variation)
+KERNELBENCH_SEED = 42
+# Up to this size, KernelBench's very inputs are drawn, on the CPU. Above it, that would take seconds.
+_LARGEST_VERBATIM_BYTES = 64 << 20
+_MOST_SINGLE_SOURCES = 4
+_REDRAWS = 3
+
+
+class BrokenDeviceError(Exception):
+    """A variation made the reference fail on the GPU, and this process can't use it again."""
+
+    def __init__(self, variation: Variation) -> None:
+        super().__init__(variation)
+        self.variation = variation
+
+
+class Trials:
+    def __init__(self, request: Request, reference: Reference, candidate: Party, reference_runner: Party) -> None:
+        self.done: list[Trial] = []
+        self.notes: list[str] = []
+        self.checker = Checker(reference, request.settings.rules)
+        self._request, self._reference = request, reference
+        self._candidate, self._reference_runner = candidate, reference_runner
+        self._strict = self._perturb = request.settings.rules == "strict"
+        self._weight_seed = derive(request.seed, "weights") if self._strict else KERNELBENCH_SEED
+
+    def run(self) -> None:
+        """Raises FailureError at the first trial that fails."""
+        if not self._strict and self._reference.gives_nan:
+            raise FailureError(Status.PROBLEM_ERROR, "The reference returns NaN, which KernelBench's rules never pass.")
+        self._construct()
+        try:
+            self._run_trial(0)
+        except UnusableError as error:
+            if not self._reference.constructor.perturbed_any:
+                raise
+            self.notes.append(f"Constant weights were left as they start. With noise on them, {error}")
+            self._perturb = False
+            self._construct()
+            self._run_trial(0)
+        for number in range(1, TRIALS):
+            self._run_trial(number)
+
+    def construct_reference_runner(self) -> contextlib.AbstractContextManager[None]:
+        return self._reference_runner.constructing(self._weight_seed, perturb=self._perturb)
+
+    def usable_case(self, draw: Draw) -> Case:
+        try:
+            return self._reference.case(draw)
+        except torch.OutOfMemoryError:
+            raise
+        except (UnusableError, OutOfDomainError) as error:
+            raise UnusableError(str(error)) from None
+        except Exception as error:
+            if draw.varies and self._reference.hardware.is_broken():
+                raise BrokenDeviceError(draw.variation) from None
+            raise UnusableError(f"the reference fails: {explain(error, self._reference.folder)}") from None
+
+    def mismatch(self, case: Case, check: Check, where: str, findings: list[str]) -> FailureError:
+        """Records the failed call as a trial, and words it."""
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(case.inputs)[:6])
+        heading, mismatch = f"{where} (inputs {case.draw}; shapes {shapes})", None
+        if wrong := check.wrong:
+            difference, findings = wrong.difference, find_patterns(wrong) + findings
+            mismatch = Mismatch(
+                output=wrong.name,
+                wrong=difference.wrong,
+                total=wrong.got.numel(),
+                worst_index=difference.index,
+                expected=difference.expected,
+                got=difference.got,
+                tolerance=difference.allowed,
+                patterns=tuple(findings),
+            )
+        self.done.append(_trial(case, check, mismatch))
+        return FailureError(Status.INCORRECT, "\n".join([f"{heading}: {mismatch or check.malformed}.", *findings]))
+
+    def _construct(self) -> None:
+        with self._candidate.constructing(self._weight_seed, perturb=self._perturb), self.construct_reference_runner():
+            self._reference.construct(self._weight_seed, perturb=self._perturb)
+
+    def _run_trial(self, number: int) -> None:
+        dropped: list[tuple[Draw, UnusableError]] = []
+        for draw in self._draws(number):
+            try:
+                case = self.usable_case(draw)
+                results, check = self._call(case)
+            except UnusableError as error:
+                dropped.append((draw, error))
+                continue
+            if dropped:
+                first, cause = dropped[0][0], str(dropped[0][1]).splitlines()[0]
+                shapes = " at the central shape" if first.jitter and not draw.jitter else ""
+                self.notes.append(f"Trial {number + 1} used inputs {draw}{shapes}. With inputs {first}, {cause}")
+            if check.wrong and number == 0 and self._strict:
+                results, check = self._with_weights_by_name(case, results, check)
+            if not check.passed:
+                raise self.mismatch(
+                    case, check, f"Trial {number + 1} of {TRIALS}", self._findings(case, results, check)
+                )
+            self.done.append(_trial(case, check, None))
+            return
+        raise dropped[-1][1]
+
+    def _draws(self, number: int) -> Iterator[Draw]:
+        """The trial's own draw, then ever plainer ones to fall back on."""
+        varies_shapes = self._reference.description.shapes_vary and (number > 0 or not self._strict)
+        if self._strict:
+            seed, variation, verbatim = derive(self._request.seed, "trial", number), list(Variation)[number], False
+        else:
+            generator = torch.Generator().manual_seed(KERNELBENCH_SEED)
+            seed = [int(torch.randint(0, 2**32 - 1, (1,), generator=generator)) for _ in range(TRIALS)][number]
+            variation, verbatim = Variation.AS_WRITTEN, self._reference.input_bytes <= _LARGEST_VERBATIM_BYTES
+        for jitter in (True, False) if varies_shapes else (False,):
+            draw = Draw(seed, jitter=jitter, verbatim=verbatim)
+            if variation != Variation.AS_WRITTEN and variation not in self._request.dropped_variations:
+                yield replace(draw, variation=variation)
+                # One input may have to stay positive while another need not.
+                sources = self._reference.source.sources
+                for only in range(min(sources, _MOST_SINGLE_SOURCES) if sources > 1 else 0):
+                    yield replace(draw, variation=variation, only=only)
+            yield draw
+        for redraw in range(_REDRAWS):
+            yield Draw(derive(seed, "redraw", redraw))
+
+    def _call(self, case: Case) -> tuple[Results, Check]:
+        answer = self._candidate.call([case])
+        results = answer.results[0]
+        check = self.checker.check(case, results)
+        if not check.malformed and answer.devices != case.output_devices:
+            wanted = " and ".join(sorted(set(case.output_devices.values())))
+            check = Check(errors=check.errors, malformed=f"outputs must be tensors on the reference's device, {wanted}")
+        return results, check
+
+    def _with_weights_by_name(self, case: Case, results: Results, check: Check) -> tuple[Results, Check]:
+        """A constructor may initialise in another way, and count on the reference's weights being loaded."""
+        weights = self._reference.weights(case)
+        if not weights or not self._candidate.adopt_weights(self._weight_seed, weights, perturb=self._perturb):
+            return results, check
+        other_results, other = self._call(case)
+        if other.passed:
+            self.notes.append("The constructor gives other weights than the reference's, so they were copied by name.")
+        is_nearer = other.errors and check.errors and other.errors.mean_abs <= check.errors.mean_abs
+        return (other_results, other) if other.passed or is_nearer else (results, check)
+
+    def _findings(self, case: Case, results: Results, check: Check) -> list[str]:
+        """Experiments that narrow the cause down. The verdict stands whatever happens in them."""
+        findings: list[str] = []
+        has_time = self._candidate.busy_s < self._request.settings.timeout_s / 5
+        if check.wrong and has_time:
+            with contextlib.suppress(FailureError, GoneError, UnusableError, torch.OutOfMemoryError):
+                findings.extend(self._experiments(case, results))
+        return findings
+
+    def _experiments(self, case: Case, results: Results) -> Iterator[str]:
+        reference = self._reference
+        if not reference.is_stateful:
+            again = self._candidate.call([case]).results[0]
+            if not self.checker.agree(results, again):
+                yield "The result differs between identical calls: look for a race, or unwritten or stale memory."
+                return
+        if isinstance(case.model, nn.Module) and any(module.training for module in case.model.modules()):
+            in_eval_mode = reference.rerun(copy_model(case.model).eval(), case.inputs, case.call_seed)
+            if self.checker.agree(in_eval_mode, results) and not self.checker.agree(in_eval_mode, case.results):
+                yield "It matches eval mode, but modules run in training mode: with batch statistics and dropout."
+                return
+        if self._strict and case.draw.jitter and self._passes(replace(case.draw, jitter=False)):
+            yield "It is wrong only at other shapes: it passes at the problem's central shape."
+        elif case.draw.varies and self._passes(replace(case.draw, variation=Variation.AS_WRITTEN, only=None)):
+            yield f"It passes on the inputs as written, and is wrong only with {case.draw.variation}."
+        elif not self.done and reference.constructor.perturbed_any and self._passes_with_initial_weights(case):
+            yield "It is wrong only with other weights: it passes while they keep their initial constants. Read them."
+        elif reference.description.draws_random_numbers:
+            yield "The reference draws random numbers: make the same draws, in order, from PyTorch's generator."
+
+    def _passes_with_initial_weights(self, case: Case) -> bool:
+        self._perturb = False
+        self._construct()
+        return self._passes(case.draw)
+
+    def _passes(self, draw: Draw) -> bool:
+        return self._call(self.usable_case(draw))[1].passed
+
+
+def _trial(case: Case, check: Check, mismatch: Mismatch | None) -> Trial:
+    return Trial(
+        variation=str(case.draw),
+        input_shapes=tuple(tuple(tensor.shape) for tensor in tensors(case.inputs)),
+        passed=check.passed,
+        compared_with=check.compared_with,
+        errors=check.errors,
+        mismatch=mismatch,
+    )

@@ -1,0 +1,38 @@
+"""Where the judge's workers begin. Each starts its device first, and only then learns its role."""
+
+import contextlib
+import importlib
+import os
+
+from kerneljudge.judge.hardware import Hardware
+from kerneljudge.judge.referee import Referee
+from kerneljudge.judge.runner import Runner
+from kerneljudge.judge.verdict import Trace
+from kerneljudge.workers.channel import Channel
+
+
+def preload() -> None:
+    """Called in the fork server, after this module's imports."""
+    Trace.model_rebuild()
+
+
+def preload_triton() -> None:
+    with contextlib.suppress(ImportError):
+        # The key is a hash of Triton's large library, which every runner would otherwise read.
+        importlib.import_module("triton.runtime.cache").triton_key()
+
+
+def main(supervisor: Channel) -> None:
+    # Keeps the profiler's log lines out of what a candidate printed.
+    os.environ["KINETO_LOG_LEVEL"] = "5"
+    kind = supervisor.receive()["device"]
+    try:
+        hardware = Hardware(kind)
+    except (RuntimeError, AssertionError) as error:
+        supervisor.send({"error": str(error).strip().splitlines()[0]})
+        return
+    supervisor.send({})
+    if supervisor.receive()["role"] == "referee":
+        Referee(supervisor, hardware).serve()
+    else:
+        Runner(supervisor, hardware).obey(supervisor)

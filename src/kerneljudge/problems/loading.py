@@ -1,0 +1,45 @@
+"""Running a problem's source. Only sandboxed workers import this."""
+
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kerneljudge.problems.popcorn import PopcornHelper
+from kerneljudge.problems.seeds import seed_everything
+
+PROBLEM_FILE = "problem.py"
+_MODULE_NAME = "kernel_problem"
+
+
+class MissingNameError(Exception):
+    """The file does not define something that its format requires."""
+
+
+class LoadedProblem:
+    def __init__(self, source: str, folder: Path) -> None:
+        self.folder = folder
+        self.helper = PopcornHelper()
+        self._module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
+        vars(self._module)["popcorn_pri"] = self.helper
+        # What a problem draws as it loads must be the same in every process.
+        seed_everything(0)
+        self.run(source, PROBLEM_FILE)
+        self.model_class = self.require("Model")
+        self.get_inputs = self.require("get_inputs")
+        self.get_init_inputs = self.require("get_init_inputs")
+        vars(self._module).pop("ModelNew", None)
+
+    def run(self, source: str, file_name: str) -> None:
+        """Run source in the problem's globals, from a real file: Triton and tracebacks read it back."""
+        path = self.folder / file_name
+        path.write_text(source, encoding="utf-8")
+        self._module.__file__ = str(path)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(self._module))
+
+    def require(self, name: str) -> Callable[..., Any]:
+        found: Callable[..., Any] | None = getattr(self._module, name, None)
+        if not callable(found):
+            raise MissingNameError(f"the file defines no {name}")
+        return found

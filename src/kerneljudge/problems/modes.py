@@ -1,0 +1,10 @@
+"""A dispatch mode that starts at once."""
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise its first use imports dynamo, which takes seconds.
+        return False
