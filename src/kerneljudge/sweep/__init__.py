@@ -1,0 +1,1 @@
+"""Many runs: their config, scheduling, resuming, scores and regrading."""

@@ -1,0 +1,65 @@
+"""The verdicts of KernelBench and PopcornBench, in our terms. Their times are in milliseconds."""
+
+import math
+from typing import Any
+
+from kerneljudge.common.records import Record
+from kerneljudge.judge.verdict import Status, Times, Timing
+
+_ERROR_KEYS = ("compilation_error", "runtime_error", "cuda_error", "other_error", "error", "correctness_issue")
+_Z_95 = 1.96
+
+
+class Result(Record):
+    """An entry of `eval_results.json`, or a trajectory's `final_result`."""
+
+    sample_id: int = 0
+    compiled: bool = False
+    correctness: bool = False
+    metadata: dict[str, Any] = {}
+    runtime: float = -1.0
+    runtime_stats: dict[str, Any] = {}
+    ref_runtime: float = -1.0
+    ref_runtime_stats: dict[str, Any] = {}
+
+    @property
+    def status(self) -> Status:
+        if self.correctness:
+            return Status.CORRECT
+        # A time-out has no field of its own.
+        if "timed out" in str(self.metadata.get("error")):
+            return Status.TIMEOUT
+        if self.metadata.keys() & {"runtime_error", "cuda_error"}:
+            return Status.RUNTIME_ERROR
+        return Status.INCORRECT if self.compiled else Status.COMPILE_ERROR
+
+    @property
+    def message(self) -> str:
+        if self.correctness:
+            return f"It passed its trials {self.metadata.get('correctness_trials', '')}".strip() + "."
+        return next((str(self.metadata[key]) for key in _ERROR_KEYS if self.metadata.get(key)), "No cause is stored.")
+
+    @property
+    def hardware(self) -> str | None:
+        return self.metadata.get("hardware") or self.runtime_stats.get("hardware")
+
+    @property
+    def timing(self) -> Timing | None:
+        """Neither samples nor medians are stored, so the medians are NaN and the interval is the normal one."""
+        if not (self.runtime > 0 and self.ref_runtime > 0):
+            return None
+        sides = [(self.runtime, self.runtime_stats), (self.ref_runtime, self.ref_runtime_stats)]
+        candidate, reference = (
+            Times(median_us=math.nan, mean_us=1e3 * ms, std_us=1e3 * stats.get("std", math.nan), samples_us=())
+            for ms, stats in sides
+        )
+        errors = (stats.get("std", math.nan) / ms / math.sqrt(stats.get("num_trials") or 1) for ms, stats in sides)
+        speedup, factor = self.ref_runtime / self.runtime, math.exp(_Z_95 * math.hypot(*errors))
+        return Timing(
+            candidate=candidate,
+            reference=reference,
+            speedup=speedup,
+            speedup_ci95=(speedup / factor, speedup * factor),
+            statistic="mean",
+            clock="runner",
+        )

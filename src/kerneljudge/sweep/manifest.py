@@ -1,0 +1,69 @@
+"""`sweep.json`: which runs a sweep's folder holds or will hold, and what all of them share."""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import JsonValue
+
+from kerneljudge.common.files import write_atomically
+from kerneljudge.common.records import Record
+from kerneljudge.sweep.reading import read_record
+from kerneljudge.sweep.summary import Conditions, Place
+
+MANIFEST_FILE = "sweep.json"
+RUNS_FOLDER = "runs"
+_NAME_CHARS = 100
+
+
+def digest(text: str) -> str:
+    return sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def folder_name(name: str) -> str:
+    """The name itself where that is safe on any file system; otherwise a likeness that no other name shares."""
+    safe = re.sub(r"^\.|[^A-Za-z0-9._-]", "_", name)[:_NAME_CHARS]
+    return safe if safe == name else f"{safe}-{digest(name)[:8]}"
+
+
+class ListedModel(Record):
+    name: str
+    folder: str
+    scripted: bool = False
+    # What decides its replies. It holds no address and no key.
+    settings: dict[str, JsonValue]
+
+
+class ListedProblem(Record):
+    name: str
+    level: str | None
+    folder: str
+    source_digest: str
+
+
+class Manifest(Record):
+    format_version: Literal[1] = 1
+    name: str
+    conditions: Conditions
+    # What else decides a result: budgets, tools, the seed and so on.
+    settings: dict[str, JsonValue]
+    models: tuple[ListedModel, ...]
+    problems: tuple[ListedProblem, ...]
+    samples: int
+
+    def runs(self) -> Iterator[tuple[Place, str]]:
+        """Each run with its folder within the sweep's. A sweep cut short in this order has compared like with like."""
+        for sample in range(self.samples):
+            for problem in self.problems:
+                for model in self.models:
+                    place = Place(model=model.name, problem=problem.name, level=problem.level, sample=sample)
+                    yield place, f"{RUNS_FOLDER}/{model.folder}/{problem.folder}/{sample}"
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / MANIFEST_FILE, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return read_record(cls, folder / MANIFEST_FILE, "sweep's manifest")

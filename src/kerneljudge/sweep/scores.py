@@ -1,0 +1,190 @@
+"""Scores of models. Every problem weighs the same, whatever its number of samples."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations
+from statistics import fmean
+from typing import Literal, TypeVar
+
+from kerneljudge.common.records import Record
+from kerneljudge.judge.verdict import Status
+from kerneljudge.sweep.statistics import Estimate, geometric_mean, mean, pass_at
+from kerneljudge.sweep.summary import UNKNOWN_DEVICE, Conditions, RunSummary
+
+THRESHOLDS = ("0", "0.5", "0.8", "1", "1.5", "2")
+ALL_LEVELS = "all"
+NO_LEVEL = "other"
+_USUAL_K = (1, 2, 3, 5, 10, 20, 50, 100)
+
+K = TypeVar("K")
+
+
+class Score(Record):
+    """One model on one level, or on all. An estimate is None where no run gives it."""
+
+    model: str
+    scripted: bool
+    level: str
+    # These count only the runs that ended in a result of the model's own.
+    problems: int
+    runs: int
+    correct: int
+    statuses: dict[str, int]
+    # The other runs, by status: unfinished ones, and failures of a provider, a problem or the judge.
+    apart: dict[str, int]
+    # The share of runs that are correct with a speed-up above the key.
+    fast_p: dict[str, Estimate]
+    # These two are over the correct runs.
+    geomean_speedup: Estimate | None
+    speed_of_light_pct: Estimate | None
+    pass_at_k: dict[int, Estimate]
+    # Of all runs, scored or not. None unless every run with a turn reports it.
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+
+
+class Comparison(Record):
+    """Two models on the problems that both have results for."""
+
+    first: str
+    second: str
+    problems: int
+    # The first's less the second's.
+    fast_p_difference: dict[str, Estimate]
+    solved_by_both: int
+    # The first's speed-up over the second's, on the problems that both solved.
+    speedup_ratio: Estimate | None
+
+
+class Board(Record):
+    conditions: Conditions
+    # The best model first; each on all levels, then on each level if there are several.
+    scores: tuple[Score, ...]
+    comparisons: tuple[Comparison, ...]
+
+
+class Scores(Record):
+    format_version: Literal[1] = 1
+    boards: tuple[Board, ...]
+    # Problems that no score counts, with their flaws.
+    left_out: dict[str, tuple[str, ...]] = {}
+    # Runs that cannot be read.
+    damaged: int = 0
+
+
+def score(
+    runs: Sequence[RunSummary], *, flaws: Mapping[str, Sequence[str]] | None = None, compare: bool = False
+) -> Scores:
+    """`flaws` names the problems to leave out. With `compare`, every two models on a board are compared."""
+    left_out = {run.problem: tuple(flaws[run.problem]) for run in runs if flaws and flaws.get(run.problem)}
+    groups = by_conditions(run for run in runs if run.problem not in left_out)
+    return Scores(
+        boards=tuple(_board(conditions, group, compare) for conditions, group in groups.items()),
+        left_out=left_out,
+        damaged=sum(run.status == "damaged" for run in runs),
+    )
+
+
+def by_conditions(runs: Iterable[RunSummary]) -> dict[Conditions, list[RunSummary]]:
+    """The runs that may be pooled."""
+    found = _grouped(runs, lambda run: run.conditions)
+    groups = {conditions: group for conditions, group in found.items() if conditions}
+    # PopcornBench names no GPU for a run without a verdict. Kept apart, those failures would flatter the others.
+    for unplaced in [conditions for conditions in groups if conditions.device == UNKNOWN_DEVICE]:
+        like = [c for c in groups if c != unplaced and c.model_copy(update={"device": UNKNOWN_DEVICE}) == unplaced]
+        for model, own in _grouped(groups.pop(unplaced) if like else (), lambda run: run.model).items():
+            groups[max(like, key=lambda c: sum(run.model == model for run in groups[c]))] += own
+    return dict(sorted(groups.items(), key=lambda item: str(item[0])))
+
+
+def fast_p(runs: Iterable[RunSummary], p: float) -> Estimate | None:
+    return mean([_share_faster(samples, p) for samples in _by_problem(runs).values()])
+
+
+def _board(conditions: Conditions, runs: list[RunSummary], compare: bool) -> Board:
+    models = _grouped(runs, lambda run: run.model)
+    overall = sorted((_score(own, ALL_LEVELS) for own in models.values()), key=_rank)
+    has_levels = len({run.level for run in runs}) > 1
+    scores = []
+    for total in overall:
+        levels = _grouped(models[total.model] if has_levels else (), lambda run: run.level or NO_LEVEL)
+        scores += [total, *(_score(levels[level], level) for level in sorted(levels))]
+    pairs = combinations([models[total.model] for total in overall], 2) if compare else ()
+    return Board(conditions=conditions, scores=tuple(scores), comparisons=tuple(_compare(*pair) for pair in pairs))
+
+
+def _rank(total: Score) -> tuple[float, float, str]:
+    faster, correct = (total.fast_p[p].value if total.fast_p else -1 for p in ("1", "0"))
+    return -faster, -correct, total.model
+
+
+def _score(runs: list[RunSummary], level: str) -> Score:
+    problems = list(_by_problem(runs).values())
+    statuses = Counter(str(run.status) for samples in problems for run in samples)
+    counts = [(len(samples), sum(run.status == Status.CORRECT for run in samples)) for samples in problems]
+    most = max((samples for samples, _ in counts), default=0)
+    shares_of_light = ([run.speed_of_light_pct for run in samples if run.speed_of_light_pct] for samples in problems)
+    usages = [run.usage for run in runs if run.usage]
+    reported = bool(usages) and len(usages) == sum(run.turns > 0 for run in runs)
+    costs = [usage.cost_usd for usage in usages if usage.cost_usd is not None]
+    return Score(
+        model=runs[0].model,
+        scripted=any(run.scripted for run in runs),
+        level=level,
+        problems=len(problems),
+        runs=statuses.total(),
+        correct=statuses[Status.CORRECT],
+        statuses=dict(sorted(statuses.items())),
+        apart=dict(sorted(Counter(str(run.status) for run in runs if not run.scored).items())),
+        fast_p=_means({p: [_share_faster(samples, float(p)) for samples in problems] for p in THRESHOLDS}),
+        geomean_speedup=geometric_mean([log for log in map(_log_speedup, problems) if log is not None]),
+        speed_of_light_pct=mean([fmean(shares) for shares in shares_of_light if shares]),
+        pass_at_k=_means({k: [pass_at(k, *n) for n in counts if n[0] >= k] for k in sorted({*_USUAL_K, most} - {0})}),
+        input_tokens=sum(usage.input_tokens for usage in usages) if reported else None,
+        output_tokens=sum(usage.output_tokens for usage in usages) if reported else None,
+        cost_usd=math.fsum(costs) if reported and len(costs) == len(usages) else None,
+    )
+
+
+def _compare(first: list[RunSummary], second: list[RunSummary]) -> Comparison:
+    others = _by_problem(second)
+    pairs = [(samples, others[problem]) for problem, samples in _by_problem(first).items() if problem in others]
+    logs = [(_log_speedup(one), _log_speedup(other)) for one, other in pairs]
+    ratios = [one - other for one, other in logs if one is not None and other is not None]
+    return Comparison(
+        first=first[0].model,
+        second=second[0].model,
+        problems=len(pairs),
+        fast_p_difference=_means(
+            {p: [_share_faster(a, float(p)) - _share_faster(b, float(p)) for a, b in pairs] for p in THRESHOLDS}
+        ),
+        solved_by_both=len(ratios),
+        speedup_ratio=geometric_mean(ratios),
+    )
+
+
+def _share_faster(samples: list[RunSummary], p: float) -> float:
+    """A correct run that was not timed counts at 0 only."""
+    return sum(run.status == Status.CORRECT and (p == 0 or (run.speedup or 0) > p) for run in samples) / len(samples)
+
+
+def _log_speedup(samples: list[RunSummary]) -> float | None:
+    logarithms = [math.log(run.speedup) for run in samples if run.speedup]
+    return fmean(logarithms) if logarithms else None
+
+
+def _means(values: dict[K, list[float]]) -> dict[K, Estimate]:
+    return {key: estimate for key in values if (estimate := mean(values[key]))}
+
+
+def _by_problem(runs: Iterable[RunSummary]) -> dict[tuple[str | None, str], list[RunSummary]]:
+    return _grouped((run for run in runs if run.scored), lambda run: (run.level, run.problem))
+
+
+def _grouped(runs: Iterable[RunSummary], key: Callable[[RunSummary], K]) -> dict[K, list[RunSummary]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)

@@ -1,0 +1,101 @@
+"""What scores and overview pages need of one run."""
+
+from typing import Literal, Self
+
+from kerneljudge.agent.trajectory import Backend, RunStatus, Trajectory, Usage
+from kerneljudge.common.records import Record
+from kerneljudge.judge.settings import Precision, Rules
+from kerneljudge.judge.verdict import Status
+
+JudgedBy = Literal["kerneljudge", "PopcornBench"]
+# `waiting` has not started, and `damaged` cannot be read.
+SummaryStatus = RunStatus | Literal["waiting", "damaged"]
+
+UNKNOWN_DEVICE = "unknown"
+MESSAGE_CHARS = 300
+
+
+class Place(Record):
+    """Where a run stands among the others."""
+
+    model: str
+    problem: str
+    # Such as "1", or "1/popcorn" for a variant of PopcornBench's.
+    level: str | None = None
+    # Counted from 0.
+    sample: int = 0
+
+
+class Conditions(Record):
+    """Runs are pooled only where all of these agree."""
+
+    judged_by: JudgedBy = "kerneljudge"
+    device: str
+    rules: Rules
+    precision: Precision | None
+    allow_pytorch_only: bool
+    backend: Backend
+    max_turns: int
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, judged_by: JudgedBy = "kerneljudge") -> Self:
+        return cls(
+            judged_by=judged_by,
+            device=trajectory.device.name,
+            backend=trajectory.backend,
+            max_turns=trajectory.budget.turns,
+            **trajectory.settings.model_dump(include={"rules", "precision", "allow_pytorch_only"}),
+        )
+
+    def __str__(self) -> str:
+        facts = [
+            self.device,
+            self.backend,
+            f"{self.rules} rules",
+            self.precision,
+            "PyTorch-only candidates allowed" if self.allow_pytorch_only else None,
+            f"at most {self.max_turns} turn(s)",
+            None if self.judged_by == "kerneljudge" else f"judged by {self.judged_by}",
+        ]
+        return ", ".join(filter(None, facts))
+
+
+class RunSummary(Place):
+    status: SummaryStatus
+    message: str = ""
+    # None for a damaged run outside a sweep.
+    conditions: Conditions | None = None
+    scripted: bool = False
+    # These three are None unless the run is correct.
+    speedup: float | None = None
+    speedup_ci95: tuple[float, float] | None = None
+    speed_of_light_pct: float | None = None
+    turns: int = 0
+    usage: Usage | None = None
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, place: Place, judged_by: JudgedBy = "kerneljudge") -> Self:
+        correct = trajectory.verdict if trajectory.status == Status.CORRECT else None
+        timing = correct.timing if correct else None
+        return cls(
+            **dict(place),
+            status=trajectory.status,
+            message=trajectory.message[:MESSAGE_CHARS],
+            conditions=Conditions.of(trajectory, judged_by),
+            scripted=trajectory.model.scripted,
+            speedup=timing.speedup if timing else None,
+            speedup_ci95=timing.speedup_ci95 if timing else None,
+            turns=len(trajectory.turns),
+            usage=trajectory.usage,
+        )
+
+    @property
+    def scored(self) -> bool:
+        """Whether the status is the model's own result. The others are counted apart."""
+        if isinstance(self.status, Status):
+            return self.status is Status.CORRECT or self.status.blames_candidate
+        return self.status == "no_kernel"
+
+    @property
+    def finished(self) -> bool:
+        return self.scored or self.status == Status.PROBLEM_ERROR
