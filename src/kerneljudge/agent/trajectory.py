@@ -6,23 +6,25 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
+from kerneljudge.agent.faults import faults
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text, write_atomically
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import BuildResult, Status, Verdict
 from kerneljudge.problems.problem import Problem
+from kerneljudge.profile.records import Profile
 from kerneljudge.workers.devices import Device
 
 TRAJECTORY_FILE = "trajectory.json"
 KERNEL_FILE = "kernel.py"
 
 Backend = Literal["cuda", "triton", "cpp"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
-# A run with one of the last three can go on. None of those is a result of the model's.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# The last three and judge_error are no result of the model's: such a run is unfinished, and can go on.
 RunStatus = Status | Literal["no_kernel", "running", "interrupted", "provider_error"]
-# Why the model's turns ended. "no_calls": several replies in a row did nothing.
-Stop = Literal["submitted", "turns", "calls", "tokens", "time", "context", "no_calls"]
+# Why the model's turns ended: it submitted, a budget was spent, or even a summary overflowed its context window.
+Stop = Literal["submitted", "turns", "calls", "tokens", "time", "context"]
 Choice = Literal["submitted", "fastest_correct", "latest"]
 
 
@@ -33,6 +35,8 @@ class Budget(Record):
     tokens: int | None = Field(default=None, ge=1)
     # Model and tool time, summed over the turns. None is no limit.
     time_s: float | None = Field(default=None, gt=0)
+    # Past this, the turns so far are sent as a summary.
+    history_tokens: int = Field(default=80_000, ge=1)
 
 
 class ModelInfo(Record):
@@ -74,6 +78,12 @@ class Revision(Record):
     build: BuildResult | None = None
     verdict: Verdict | None = None
 
+    @property
+    def speedup(self) -> float | None:
+        """None unless it was judged correct."""
+        verdict = self.verdict
+        return verdict.timing.speedup if verdict and verdict.status is Status.CORRECT and verdict.timing else None
+
 
 class ToolResult(Record):
     # Exactly what the model was told.
@@ -84,6 +94,7 @@ class ToolResult(Record):
     revision: int | None = None
     build: BuildResult | None = None
     verdict: Verdict | None = None
+    profile: Profile | None = None
 
 
 class _Part(Record):
@@ -176,6 +187,8 @@ class Trajectory(Record):
     backend: Backend
     settings: Settings
     budget: Budget
+    # The user's own prompt templates, by name.
+    templates: dict[str, str] = {}
     started_at: datetime
     finished_at: datetime | None = None
     # None where the problem failed before a prompt could be made.
@@ -183,10 +196,11 @@ class Trajectory(Record):
     turns: tuple[Turn, ...] = ()
     revisions: tuple[Revision, ...] = ()
     stop: Stop | None = None
-    # The revision that the run is scored by, how it was chosen, and its fresh verdict.
+    # The revision that the run is scored by, how it was chosen, and its fresh verdict and its profile.
     final_revision: int | None = None
     chosen: Choice | None = None
     verdict: Verdict | None = None
+    profile: Profile | None = None
 
     @property
     def finished(self) -> bool:
@@ -195,6 +209,12 @@ class Trajectory(Record):
     @property
     def final(self) -> Revision | None:
         return self.revisions[self.final_revision - 1] if self.final_revision else None
+
+    @property
+    def fastest_correct(self) -> Revision | None:
+        """Among those that the model wrote: the kernel that it started from is not to its credit."""
+        correct = [revision for revision in self.revisions if revision.turn and revision.speedup]
+        return max(correct, key=lambda revision: revision.speedup or 0, default=None)
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -233,6 +253,4 @@ class Trajectory(Record):
         except ValidationError as error:
             if any(fault["loc"] == ("format_version",) for fault in error.errors()):
                 raise UserError(f"{path} was written by a newer kerneljudge; upgrade to read it") from None
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"])) or "the file"
-            raise UserError(f"{path} is damaged or is no trajectory ({place}: {fault['msg']})") from None
+            raise UserError(f"{path} is damaged or is no trajectory ({faults(error)})") from None

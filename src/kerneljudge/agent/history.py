@@ -1,0 +1,77 @@
+"""What a model is sent: the prompt and the turns so far, or a summary where those have grown too long.
+
+A request only ever extends the one before it, so providers can cache it, until a summary replaces every turn at
+once. No recent turns are kept beside a summary: Anthropic binds thinking blocks to the exact text before them.
+"""
+
+import json
+from dataclasses import dataclass
+
+from kerneljudge.agent.fences import fenced
+from kerneljudge.agent.trajectory import Prompt, Revision, Trajectory, Turn
+
+# Code takes more tokens than prose does.
+CHARS_PER_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class Conversation:
+    prompt: Prompt
+    # Stands for the first `turns_summarised` turns.
+    summary: str | None = None
+    turns_summarised: int = 0
+    turns: tuple[Turn, ...] = ()
+
+    @property
+    def next_turn(self) -> int:
+        return self.turns_summarised + len(self.turns) + 1
+
+    @property
+    def opening(self) -> str:
+        return "\n\n".join(filter(None, [self.prompt.user, self.summary]))
+
+    @property
+    def history_tokens(self) -> int:
+        """An estimate, for the turns alone."""
+        return sum(map(_tokens, self.turns))
+
+    @property
+    def tokens(self) -> int:
+        """An estimate, for the whole request."""
+        return (len(self.prompt.model_dump_json()) + len(self.summary or "")) // CHARS_PER_TOKEN + self.history_tokens
+
+
+def conversation_after(prompt: Prompt, turns: tuple[Turn, ...]) -> Conversation:
+    if not turns:
+        return Conversation(prompt)
+    last = turns[-1]
+    return Conversation(prompt, last.summary, last.turns_summarised, turns[last.turns_summarised :])
+
+
+def summarised(prompt: Prompt, trajectory: Trajectory) -> Conversation:
+    """A fresh start from what the model needs to go on: its revisions, and what it was last told."""
+    last = trajectory.turns[-1]
+    shown = {r.number: r for r in (trajectory.fastest_correct, *trajectory.revisions[-1:]) if r}
+    sections = [
+        f"You have worked on this for {last.number} turn(s), which are summarised here.",
+        "\n".join(f"Revision {r.number}: {_standing(r)}" for r in trajectory.revisions) or "There is no revision yet.",
+        *(f"Revision {number}:\n{fenced(revision.code)}" for number, revision in shown.items()),
+        *(f"Your last turn's {call.name} gave:\n{call.result.text}" for call in last.calls if call.result),
+        last.feedback,
+    ]
+    return Conversation(prompt, "\n\n".join(filter(None, sections)), last.number)
+
+
+def _standing(revision: Revision) -> str:
+    if revision.speedup:
+        return f"correct, speed-up {revision.speedup:.2f}"
+    known = revision.verdict or revision.build
+    if known is None or known.status == "ok":
+        return "not checked"
+    return f"{known.status}: {' '.join(known.message.split())[:200]}"
+
+
+def _tokens(turn: Turn) -> int:
+    written = turn.text + turn.reasoning + "".join(json.dumps(call.arguments) for call in turn.calls)
+    told = "".join(call.result.text for call in turn.calls if call.result) + (turn.feedback or "")
+    return (turn.usage.output_tokens if turn.usage else len(written) // CHARS_PER_TOKEN) + len(told) // CHARS_PER_TOKEN

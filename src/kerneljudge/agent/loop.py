@@ -1,0 +1,235 @@
+"""The agent loop. Its whole state is the trajectory, so it can go on from any step that was saved."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from kerneljudge.agent.budget import feedback, spent_budget
+from kerneljudge.agent.fences import kernel_in
+from kerneljudge.agent.history import Conversation, conversation_after, summarised
+from kerneljudge.agent.kernel_tools import CHECK, SUBMIT
+from kerneljudge.agent.models import ContextError, Model, ProviderError
+from kerneljudge.agent.prompts import make_prompt
+from kerneljudge.agent.task import Task, choose_backend
+from kerneljudge.agent.tool import Tool
+from kerneljudge.agent.toolbox import TOOLS
+from kerneljudge.agent.trajectory import Choice, Prompt, Reply, Revision, Stop, ToolCall, ToolResult, Trajectory, Turn
+from kerneljudge.agent.workbench import Judging, Workbench
+from kerneljudge.common.errors import UserError
+from kerneljudge.judge.failures import ProblemError
+from kerneljudge.judge.verdict import Status
+
+DEFAULT_RETRIES = 6
+LONGEST_WAIT_S = 300
+
+
+class _JudgeError(Exception):
+    pass
+
+
+async def run_agent(
+    task: Task,
+    model: Model,
+    judge: Judging,
+    *,
+    saved: Trajectory | None = None,
+    on_step: Callable[[Trajectory], None] = lambda _: None,
+    retries: int = DEFAULT_RETRIES,
+) -> Trajectory:
+    """Run the task to its end, or go on with `saved`. `on_step` gets the trajectory after every change.
+
+    A failure of the provider, the problem or the judge is the trajectory's status. Cancelling the run gives
+    `on_step` an interrupted one.
+    """
+    if saved and (differences := task.differences(saved, model.info, judge.device)):
+        raise UserError(f"the saved run differs from this one in its {', '.join(differences)}")
+    if saved and saved.finished:
+        return saved
+    trajectory = saved or Trajectory(
+        problem=task.problem,
+        model=model.info,
+        device=judge.device,
+        backend=choose_backend(task.backend, judge.device),
+        settings=task.settings,
+        budget=task.usable_budget,
+        templates=task.templates,
+        started_at=datetime.now(UTC),
+        revisions=(Revision(number=1, code=task.start.source, files=task.start.files),) if task.start else (),
+    )
+    run = _Run(task, model, judge, trajectory, on_step, retries)
+    try:
+        run.update(status="running", message="")
+        await run.to_the_end()
+    except ProviderError as error:
+        run.update(status="provider_error", message=str(error))
+    except ProblemError as error:
+        run.update(status=Status.PROBLEM_ERROR, message=str(error), finished_at=datetime.now(UTC))
+    except _JudgeError as error:
+        run.update(status=Status.JUDGE_ERROR, message=str(error))
+    except UserError as error:
+        run.update(status=Status.JUDGE_ERROR, message=str(error))
+        raise
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        if not run.trajectory.finished:
+            run.update(status="interrupted", message="The run was stopped before its end.")
+        raise
+    return run.trajectory
+
+
+@dataclass
+class _Run:
+    task: Task
+    model: Model
+    judge: Judging
+    trajectory: Trajectory
+    on_step: Callable[[Trajectory], None]
+    retries: int
+
+    def update(self, **changes: Any) -> None:
+        self.trajectory = self.trajectory.model_copy(update=changes)
+        self.on_step(self.trajectory)
+
+    async def to_the_end(self) -> None:
+        prompt = self.trajectory.prompt or await self._begin()
+        while True:
+            await self._answer_calls(prompt)
+            if stop := "submitted" if self._submission() else spent_budget(prompt, self.trajectory):
+                return await self._finish(stop)
+            if self.trajectory.turns:
+                self._update_last_turn({"feedback": feedback(prompt, self.trajectory)})
+            try:
+                await self._take_turn(prompt)
+            except ContextError:
+                if not self.trajectory.turns:
+                    raise
+                return await self._finish("context")
+
+    async def _begin(self) -> Prompt:
+        task, bench = self.task, self._bench()
+        description = await asyncio.to_thread(self.judge.describe, task.problem, task.settings)
+        verdict = None
+        # A bare .cu file, or a kernel in another language, is only there to be read.
+        if task.start and "ModelNew" in task.start.source:
+            verdict = await asyncio.to_thread(bench.evaluate, bench.get(1))
+        prompt = make_prompt(task, self.judge.device, description, verdict)
+        self.update(prompt=prompt, revisions=tuple(bench.revisions))
+        return prompt
+
+    async def _take_turn(self, prompt: Prompt) -> None:
+        conversation = conversation_after(prompt, self.trajectory.turns)
+        if conversation.history_tokens > self.trajectory.budget.history_tokens:
+            conversation = summarised(prompt, self.trajectory)
+        try:
+            reply = await self._ask(conversation)
+        except ContextError:
+            if not conversation.turns:
+                raise
+            conversation = summarised(prompt, self.trajectory)
+            reply = await self._ask(conversation)
+        turn = Turn(
+            **dict(reply) | {"parts": (*reply.parts, *_implied_call(prompt, reply))},
+            number=conversation.next_turn,
+            summary=conversation.summary,
+            turns_summarised=conversation.turns_summarised,
+        )
+        self.update(turns=(*self.trajectory.turns, turn), message="")
+
+    async def _ask(self, conversation: Conversation) -> Reply:
+        attempt = 0
+        while True:
+            try:
+                return await self.model.reply(conversation)
+            except ProviderError as error:
+                # At random within its range, so that many runs don't come back at once.
+                backoff_s = min(2**attempt, 60) * random.uniform(0.5, 1)
+                wait_s = backoff_s if error.retry_after_s is None else error.retry_after_s
+                if not error.transient or attempt >= self.retries or wait_s > LONGEST_WAIT_S:
+                    raise
+                self.update(message=f"Trying again in {wait_s:.0f} s: {error}")
+            await asyncio.sleep(wait_s)
+            attempt += 1
+
+    async def _answer_calls(self, prompt: Prompt) -> None:
+        for index, call in enumerate(self.trajectory.turns[-1].parts if self.trajectory.turns else ()):
+            if isinstance(call, ToolCall) and call.result is None:
+                bench = self._bench()
+                refusal = self._refusal(prompt, call)
+                result = (
+                    ToolResult(text=refusal, ok=False)
+                    if refusal
+                    else await _use(TOOLS[call.name], bench, call.arguments)
+                )
+                parts = list(self.trajectory.turns[-1].parts)
+                parts[index] = call.model_copy(update={"result": result})
+                self._update_last_turn({"parts": tuple(parts)}, revisions=tuple(bench.revisions))
+
+    def _refusal(self, prompt: Prompt, call: ToolCall) -> str | None:
+        turn, offered = self.trajectory.turns[-1], [tool.name for tool in prompt.tools]
+        calls_made = sum(made.result is not None for made in self.trajectory.calls)
+        if self._submission():
+            return "Not run: the run ended with submit_kernel."
+        # A provider may give a cut-off call without its arguments, which would then mean the latest revision.
+        if turn.cut_off and call is turn.parts[-1] and not call.implied:
+            return "Not run: this call was cut off."
+        if call.name not in offered and not call.implied:
+            return f"There is no tool named {call.name!r}. The tools are: {', '.join(offered) or 'none'}."
+        if calls_made >= self.trajectory.budget.calls and call.name != SUBMIT.name:
+            return "Not run: the budget of tool calls is spent."
+        return None
+
+    async def _finish(self, stop: Stop) -> None:
+        trajectory, bench = self.trajectory, self._bench()
+        written = [revision for revision in trajectory.revisions if revision.turn]
+        result = self._submission()
+        chosen: Choice | None = "submitted" if result else None
+        if not result and written:
+            chosen = "fastest_correct" if trajectory.fastest_correct else "latest"
+            result = await _use(SUBMIT, bench, {"revision": (trajectory.fastest_correct or written[-1]).number})
+        verdict = result.verdict if result else None
+        self.update(
+            status=verdict.status if verdict else "no_kernel",
+            message=verdict.message if verdict else "The model wrote no kernel that could be judged.",
+            stop=stop,
+            chosen=chosen,
+            final_revision=result.revision if result else None,
+            verdict=verdict,
+            profile=result.profile if result else None,
+            revisions=tuple(bench.revisions),
+            finished_at=datetime.now(UTC),
+        )
+
+    def _submission(self) -> ToolResult | None:
+        results = (call.result for call in self.trajectory.calls if call.name == SUBMIT.name)
+        return next((result for result in results if result and result.verdict), None)
+
+    def _bench(self) -> Workbench:
+        """A copy, so that a call which is cancelled or fails leaves nothing behind."""
+        saved = self.trajectory
+        return Workbench(self.judge, saved.problem, saved.settings, list(saved.revisions), len(saved.turns))
+
+    def _update_last_turn(self, turn_changes: dict[str, Any], **changes: Any) -> None:
+        *earlier, last = self.trajectory.turns
+        self.update(turns=(*earlier, last.model_copy(update=turn_changes)), **changes)
+
+
+async def _use(tool: Tool, bench: Workbench, arguments: dict[str, Any] | str) -> ToolResult:
+    """A fault that is not the kernel's gets a second try, then stops the run: the model must not pay for it."""
+    for _ in range(2):
+        result = await asyncio.to_thread(tool.call, bench, arguments)
+        outcome = result.verdict or result.build
+        if outcome is None or outcome.status not in (Status.JUDGE_ERROR, Status.PROBLEM_ERROR):
+            return result
+        fault = (ProblemError if outcome.status == Status.PROBLEM_ERROR else _JudgeError)(outcome.message)
+    raise fault
+
+
+def _implied_call(prompt: Prompt, reply: Reply) -> list[ToolCall]:
+    """A kernel in a fenced block is the answer where there are no tools, and is checked where there are."""
+    tool = CHECK if prompt.tools else SUBMIT
+    code = kernel_in(reply.text)
+    if reply.calls or not code or (prompt.tools and tool.name not in (spec.name for spec in prompt.tools)):
+        return []
+    return [ToolCall(id="implied", name=tool.name, arguments={"kernel_code": code}, implied=True)]

@@ -1,0 +1,60 @@
+"""The prompt, from templates that a user can replace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import DictLoader, StrictUndefined, TemplateError
+from jinja2.sandbox import SandboxedEnvironment
+
+from kerneljudge.agent.fences import fenced
+from kerneljudge.agent.task import Task, choose_backend
+from kerneljudge.agent.toolbox import tool_set
+from kerneljudge.agent.trajectory import Prompt
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import read_text
+from kerneljudge.judge.summary import summarise
+from kerneljudge.judge.verdict import Description, TensorSpec, Verdict
+from kerneljudge.workers.devices import Device
+
+BUILT_IN = {path.name: read_text(path) for path in sorted(Path(__file__).with_name("templates").glob("*.j2"))}
+LISTED_TENSORS = 16
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    templates = {path.name: read_text(path) for path in sorted(folder.glob("*.j2"))}
+    if not templates.keys() & BUILT_IN.keys():
+        raise UserError(f"{folder} holds none of the prompt templates: {', '.join(BUILT_IN)}")
+    return templates
+
+
+def make_prompt(task: Task, device: Device, description: Description, start_verdict: Verdict | None = None) -> Prompt:
+    tools = tool_set(task.tools)
+    environment = SandboxedEnvironment(
+        loader=DictLoader(BUILT_IN | task.templates), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(fenced=fenced, tensors=_tensors)
+    variables = {
+        "problem": task.problem,
+        "description": description,
+        "device": device,
+        "backend": choose_backend(task.backend, device),
+        "settings": task.settings,
+        "budget": task.usable_budget,
+        "tools": [tool.name for tool in tools],
+        "start": task.start,
+        "start_verdict": summarise(start_verdict) if start_verdict else None,
+    }
+
+    def render(name: str) -> str:
+        try:
+            return environment.get_template(name).render(variables).strip()
+        except TemplateError as error:
+            raise UserError(f"the prompt template {getattr(error, 'name', name)} is broken: {error}") from None
+
+    return Prompt(system=render("system.j2"), user=render("task.j2"), tools=tuple(tool.spec for tool in tools))
+
+
+def _tensors(specs: Sequence[TensorSpec]) -> str:
+    listed = [f"{spec.name} {spec.dtype}{list(spec.shape)}" for spec in specs[:LISTED_TENSORS]]
+    more = [f"and {len(specs) - LISTED_TENSORS} more"] if len(specs) > LISTED_TENSORS else []
+    return ", ".join(listed + more) or "none"

@@ -1,0 +1,51 @@
+"""A stand-in for a model that replays fixed replies, for demonstrations, benchmarks and tests."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
+
+from kerneljudge.agent.faults import faults
+from kerneljudge.agent.history import Conversation
+from kerneljudge.agent.trajectory import ModelInfo, Part, Reply, Text, ToolCall
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import read_text
+from kerneljudge.common.records import Record
+
+
+class ScriptedCall(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    arguments: dict[str, JsonValue] | str = {}
+
+
+class ScriptedReply(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    text: str = ""
+    calls: tuple[ScriptedCall, ...] = ()
+
+
+class ScriptedModel:
+    """Answers turn n with reply n, whatever it is told, and with nothing after the last."""
+
+    def __init__(self, name: str, replies: Sequence[ScriptedReply]) -> None:
+        self.info = ModelInfo(name=f"scripted:{name}", scripted=True)
+        self._replies = replies
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        try:
+            return cls(path.stem, TypeAdapter(list[ScriptedReply]).validate_json(read_text(path)))
+        except ValidationError as error:
+            raise UserError(f"{path} is no JSON list of scripted replies ({faults(error)})") from None
+
+    async def reply(self, conversation: Conversation) -> Reply:
+        turn = conversation.next_turn
+        reply = self._replies[turn - 1] if turn <= len(self._replies) else ScriptedReply()
+        parts: list[Part] = [Text(text=reply.text)] if reply.text else []
+        for index, call in enumerate(reply.calls, 1):
+            parts.append(ToolCall(id=f"call_{turn}_{index}", name=call.name, arguments=call.arguments))
+        return Reply(parts=tuple(parts))

@@ -1,0 +1,61 @@
+"""What a run is asked to do."""
+
+from pydantic import field_validator
+
+from kerneljudge.agent.toolbox import tool_set
+from kerneljudge.agent.trajectory import Backend, Budget, ModelInfo, Trajectory
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.records import Record
+from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.settings import Settings
+from kerneljudge.problems.problem import Problem
+from kerneljudge.workers.devices import Device
+
+
+def choose_backend(wanted: Backend | None, device: Device) -> Backend:
+    on_gpu = device.kind == "cuda"
+    backend = wanted or ("cuda" if on_gpu else "cpp")
+    if on_gpu == (backend == "cpp"):
+        raise UserError(f"the {backend} backend needs {'--device cpu' if on_gpu else 'a GPU'}")
+    return backend
+
+
+class Task(Record):
+    problem: Problem
+    settings: Settings = Settings()
+    # None is CUDA on a GPU, and C++ on the CPU.
+    backend: Backend | None = None
+    tools: str | tuple[str, ...] = "default"
+    budget: Budget = Budget()
+    # A kernel to improve or to port.
+    start: Candidate | None = None
+    # Replacements for the prompt's templates, by name.
+    templates: dict[str, str] = {}
+
+    @field_validator("tools")
+    @classmethod
+    def _known(cls, tools: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        tool_set(tools)
+        return tools
+
+    @property
+    def usable_budget(self) -> Budget:
+        """Without tools there is one answer."""
+        return self.budget if tool_set(self.tools) else self.budget.model_copy(update={"turns": 1})
+
+    def differences(self, saved: Trajectory, model: ModelInfo, device: Device) -> list[str]:
+        """What keeps a saved run from being this task's, by this model, on this kind of device."""
+        offered = [tool.name for tool in tool_set(self.tools)]
+        started_from = [revision.code for revision in saved.revisions if revision.turn is None]
+        same = {
+            "problem": saved.problem.source == self.problem.source,
+            "model": saved.model == model,
+            "device": saved.device.name == device.name,
+            "backend": saved.backend == choose_backend(self.backend, device),
+            "judge's settings": saved.settings == self.settings,
+            "budget": saved.budget == self.usable_budget,
+            "tool set": saved.prompt is None or [tool.name for tool in saved.prompt.tools] == offered,
+            "prompt templates": saved.templates == self.templates,
+            "starting kernel": started_from == ([self.start.source] if self.start else []),
+        }
+        return [name for name, equal in same.items() if not equal]

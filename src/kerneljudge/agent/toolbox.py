@@ -1,0 +1,22 @@
+"""Every tool, and the sets of them that a run can offer."""
+
+from collections.abc import Sequence
+
+from kerneljudge.agent import device_tools, kernel_tools
+from kerneljudge.agent.tool import Tool
+from kerneljudge.common.errors import UserError
+
+TOOLS = {tool.name: tool for tool in (*device_tools.TOOLS, *kernel_tools.TOOLS)}
+
+
+def tool_set(choice: str | Sequence[str]) -> list[Tool]:
+    """The tools of "single" (none), "default", "all", or of names: a list, or one text with commas."""
+    match choice:
+        case "single":
+            return []
+        case "default" | "all":
+            return [tool for tool in TOOLS.values() if tool.default or choice == "all"]
+    names = {name.strip() for name in (choice.split(",") if isinstance(choice, str) else choice)} - {""}
+    if unknown := sorted(names - TOOLS.keys()):
+        raise UserError(f"no tool is named {unknown[0]!r}. Choose single, default, all, or from {', '.join(TOOLS)}")
+    return [tool for tool in TOOLS.values() if tool.name in names or tool is kernel_tools.SUBMIT]

@@ -1,0 +1,50 @@
+"""`kerneljudge demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerneljudge.cli import options
+from kerneljudge.cli.run import MODEL_HELP, BaseUrlOption
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the page goes.")] = Path("demo"),
+    model: Annotated[str | None, typer.Option(metavar="M", help=f"{MODEL_HELP} [default: a script]")] = None,
+    base_url: BaseUrlOption = None,
+    device: options.DeviceOption = None,
+    no_sandbox: options.NoSandboxOption = False,
+    json: options.JsonOption = False,
+) -> None:
+    """Show a whole run, with no key and no network.
+
+    A scripted model sends a kernel that does not compile, then a wrong one, then a right one. Each is really built
+    and judged: as CUDA where there is a GPU, else as C++.
+
+    \b
+    Example:
+      kerneljudge demo --out demo
+    """
+    from contextlib import nullcontext
+
+    from kerneljudge.agent.demo.script import PROBLEM, scripted_model
+    from kerneljudge.agent.folder import locked, saved_run
+    from kerneljudge.agent.models import ModelSpec, open_model
+    from kerneljudge.agent.task import Task, choose_backend
+    from kerneljudge.cli.running import run_into
+    from kerneljudge.common.errors import UserError
+    from kerneljudge.judge.judge import Judge
+
+    with locked(out):
+        saved = saved_run(out)
+        if saved and saved.problem.name != PROBLEM.name:
+            raise UserError(f"{out} holds a run of {saved.problem.name}. Choose another --out")
+        with Judge(device, sandbox=not no_sandbox) as judge:
+            opened = (
+                open_model(ModelSpec(name=model, base_url=base_url))
+                if model
+                else nullcontext(scripted_model(choose_backend(None, judge.device)))
+            )
+            code = run_into(out, Task(problem=PROBLEM), opened, judge, as_json=json)
+    raise typer.Exit(code)

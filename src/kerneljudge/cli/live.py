@@ -1,0 +1,101 @@
+"""A run in the terminal, as it happens."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Self
+
+from rich.console import Console
+from rich.text import Text
+
+from kerneljudge.agent.trajectory import Trajectory, Turn
+from kerneljudge.cli.terminal import printable
+from kerneljudge.judge.summary import summarise
+
+SAID_CHARS = 300
+RESULT_LINES = 12
+CHOICES = {
+    "submitted": "The model submitted revision {}.",
+    "fastest_correct": "The model did not submit, so its fastest correct revision, {}, was judged afresh.",
+    "latest": "The model did not submit and no revision was known to be correct, so its latest, {}, was judged.",
+}
+
+
+class LiveRun:
+    """Prints what each step adds, on standard error, above a line that says what the run waits for."""
+
+    def __init__(self, saved: Trajectory | None) -> None:
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._status = self._console.status("Starting the judge")
+        self._printed = 0
+        if saved:
+            self._printed = len(list(_entries(saved)))
+            going_on = f"Going on from turn {len(saved.turns)} of the saved run."
+            self._print("This folder's run has ended; --overwrite repeats it." if saved.finished else going_on, "dim")
+
+    def __enter__(self) -> Self:
+        self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._status.stop()
+
+    def show(self, trajectory: Trajectory) -> None:
+        entries = list(_entries(trajectory))
+        for text, style in entries[self._printed :]:
+            self._print(text, style)
+        self._printed = len(entries)
+        if trajectory.status == "running" and trajectory.message:
+            self._print(trajectory.message, "yellow")
+        self._status.update(Text(_awaited(trajectory)))
+
+    def _print(self, text: str, style: str) -> None:
+        self._console.print(Text(printable(text), style))
+
+
+def outcome(trajectory: Trajectory) -> str:
+    lines = []
+    if trajectory.stop and trajectory.stop != "submitted" and trajectory.prompt and trajectory.prompt.tools:
+        lines.append(f"The run reached its limit on {trajectory.stop}.")
+    if trajectory.chosen:
+        lines.append(CHOICES[trajectory.chosen].format(trajectory.final_revision))
+    lines.append(summarise(trajectory.verdict) if trajectory.verdict else f"{trajectory.status}: {trajectory.message}")
+    if trajectory.turns:
+        spent = [f"{len(trajectory.turns)} turn(s)", f"model {trajectory.model_s:.1f} s"]
+        spent.append(f"tools {trajectory.tool_s:.1f} s")
+        if usage := trajectory.usage:
+            spent.append(f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out")
+            spent += [] if usage.cost_usd is None else [f"${usage.cost_usd:.4f}"]
+        lines.append(", ".join(spent) + ".")
+        lines += [] if trajectory.finished else ["Every step is saved: `kerneljudge run` goes on from there."]
+    return "\n".join(lines)
+
+
+def _entries(trajectory: Trajectory) -> Iterator[tuple[str, str]]:
+    """Text and style. A later step only adds to the end."""
+    model = "a scripted model (fixed replies)" if trajectory.model.scripted else trajectory.model.name
+    yield f"{trajectory.problem.name} on {trajectory.device.name}, in {trajectory.backend}, by {model}", "bold"
+    for turn in trajectory.turns:
+        yield from _turn_entries(turn, trajectory.budget.turns)
+
+
+def _turn_entries(turn: Turn, turns: int) -> Iterator[tuple[str, str]]:
+    tokens = f" ({turn.model_s:.1f} s, {turn.usage.output_tokens:,} tokens)" if turn.usage else ""
+    yield f"\nTurn {turn.number} of {turns}{tokens}{', cut off' if turn.cut_off else ''}", "bold"
+    if said := turn.text.strip() or turn.reasoning.strip():
+        yield f"  {textwrap.shorten(said, SAID_CHARS)}", "italic"
+    for call in turn.calls:
+        yield f"  > {call.name[:64]}", "cyan"
+        if not call.result:
+            return
+        lines = [line[:SAID_CHARS] for line in call.result.text.splitlines()]
+        shown = lines if len(lines) <= RESULT_LINES else [*lines[:RESULT_LINES], "[...]"]
+        yield textwrap.indent("\n".join(shown), "    "), "" if call.result.ok else "red"
+
+
+def _awaited(trajectory: Trajectory) -> str:
+    if trajectory.prompt is None:
+        return "Loading the problem"
+    if any(call.result is None for call in trajectory.calls):
+        built = any(revision.build or revision.verdict for revision in trajectory.revisions)
+        return "Building and judging" + ("" if built else " (a new cache first sets itself up, once)")
+    return "Waiting for the model" if not trajectory.turns or trajectory.turns[-1].feedback else "Final verdict"

@@ -1,0 +1,42 @@
+"""`kerneljudge mcp`."""
+
+from typing import Annotated
+
+import typer
+
+from kerneljudge.cli import options
+from kerneljudge.cli.run import BackendOption
+
+
+def mcp(
+    problems: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROBLEMS]...", help="Files, folders or levels to offer. [default: the shipped suite]"),
+    ] = None,
+    backend: BackendOption = None,
+    device: options.DeviceOption = None,
+    rules: options.RulesOption = "strict",
+    precision: options.PrecisionOption = None,
+    timeout: options.TimeoutOption = options.DEFAULT_TIMEOUT_S,
+    allow_pytorch_only: options.AllowPytorchOnlyOption = False,
+    no_sandbox: options.NoSandboxOption = False,
+) -> None:
+    """Serve the agent's tools to an MCP client, over standard input and output.
+
+    \b
+    Example:
+      claude mcp add kerneljudge -- kerneljudge mcp ~/KernelBench/KernelBench
+    """
+    import asyncio
+
+    from kerneljudge.judge.judge import Judge
+    from kerneljudge.judge.settings import Settings
+    from kerneljudge.problems.catalog import find_problems
+
+    offered = find_problems(problems or ["all"])
+    settings = Settings(rules=rules, precision=precision, timeout_s=timeout, allow_pytorch_only=allow_pytorch_only)
+    # The judge closes first, which ends the calls that the runner would wait for.
+    with asyncio.Runner() as runner, Judge(device, sandbox=not no_sandbox) as judge:
+        from kerneljudge.mcp import make_server, serve_stdio
+
+        runner.run(serve_stdio(make_server(judge, offered, settings, backend)))

@@ -1,0 +1,106 @@
+"""`kerneljudge run`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from kerneljudge.cli import options
+
+MODEL_HELP = "provider:name (openai, anthropic, azure, openrouter), scripted:FILE, or a model at --base-url."
+BaseUrlOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="A chat-completions server. Its key is OPENAI_API_KEY.")
+]
+BackendOption = Annotated[
+    Literal["cuda", "triton", "cpp"] | None,
+    typer.Option(help="What the model is asked to write. [default: cuda, or cpp on the CPU]"),
+]
+
+
+def run(
+    problem: options.ProblemArgument,
+    model: Annotated[str, typer.Option(metavar="M", help=MODEL_HELP)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the trajectory, the page and the kernel go.")],
+    base_url: BaseUrlOption = None,
+    api: Annotated[
+        Literal["chat", "responses", "anthropic", "openrouter"],
+        typer.Option(help="What the server at --base-url speaks."),
+    ] = "chat",
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds the key. [default: the provider's]")
+    ] = None,
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None,
+        typer.Option(help="How long the model thinks. [default: the provider's]"),
+    ] = None,
+    max_output_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The longest reply. [default: the provider's]")
+    ] = None,
+    retries: Annotated[int, typer.Option(min=0, metavar="N", help="After a rate limit or a server error.")] = 6,
+    backend: BackendOption = None,
+    tools: Annotated[str, typer.Option(metavar="SET", help="single, default, all, or names with commas.")] = "default",
+    start_from: Annotated[Path | None, typer.Option(metavar="FILE", help="A kernel to improve or to port.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="DIR", help="Your own prompt templates.")] = None,
+    max_turns: Annotated[int, typer.Option(min=1, metavar="N", help="The model's replies.")] = 10,
+    max_calls: Annotated[int, typer.Option(min=1, metavar="N", help="Tool calls.")] = 30,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Input and output tokens, over all turns.")
+    ] = None,
+    max_time: Annotated[
+        float | None, typer.Option(min=0.001, metavar="S", help="Seconds of model and tool time.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that DIR holds.")] = False,
+    device: options.DeviceOption = None,
+    rules: options.RulesOption = "strict",
+    precision: options.PrecisionOption = None,
+    timeout: options.TimeoutOption = options.DEFAULT_TIMEOUT_S,
+    allow_pytorch_only: options.AllowPytorchOnlyOption = False,
+    seed: options.SeedOption = None,
+    no_sandbox: options.NoSandboxOption = False,
+    json: options.JsonOption = False,
+) -> None:
+    """Let a model write a kernel for a problem, judge it, and write the run as a page.
+
+    The same command goes on with a run that was stopped.
+
+    \b
+    Example:
+      kerneljudge run softmax.py --model anthropic:claude-sonnet-5-5 --out runs/softmax
+    """
+    from kerneljudge.agent.folder import locked, saved_run
+    from kerneljudge.agent.models import ModelSpec, open_model
+    from kerneljudge.agent.prompts import read_templates
+    from kerneljudge.agent.task import Task
+    from kerneljudge.agent.trajectory import KERNEL_FILE, Budget
+    from kerneljudge.cli.running import run_into
+    from kerneljudge.common.errors import UserError
+    from kerneljudge.judge.candidate import Candidate
+    from kerneljudge.judge.judge import Judge
+    from kerneljudge.judge.settings import Settings
+    from kerneljudge.problems.catalog import find_problem
+
+    if (out / KERNEL_FILE).resolve() in (Path(path).resolve() for path in (problem, start_from) if path):
+        raise UserError(f"the run would replace its own input, {out / KERNEL_FILE}. Choose another --out")
+    task = Task(
+        problem=find_problem(problem),
+        settings=Settings(
+            rules=rules, precision=precision, timeout_s=timeout, allow_pytorch_only=allow_pytorch_only, seed=seed
+        ),
+        backend=backend,
+        tools=tools,
+        budget=Budget(turns=max_turns, calls=max_calls, tokens=max_tokens, time_s=max_time),
+        start=Candidate.from_file(start_from) if start_from else None,
+        templates=read_templates(prompts) if prompts else {},
+    )
+    spec = ModelSpec(
+        name=model,
+        base_url=base_url,
+        api=api,
+        api_key_env=api_key_env,
+        reasoning_effort=reasoning_effort,
+        max_output_tokens=max_output_tokens,
+    )
+    with locked(out), Judge(device, sandbox=not no_sandbox) as judge:
+        saved = None if overwrite else saved_run(out)
+        code = run_into(out, task, open_model(spec), judge, saved=saved, retries=retries, as_json=json)
+    raise typer.Exit(code)

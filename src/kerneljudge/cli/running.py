@@ -1,0 +1,74 @@
+"""What `run` and `demo` share: a run that is shown live and left in a folder."""
+
+import asyncio
+import json
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+
+from kerneljudge.agent.folder import PAGE_FILE, write_kernel
+from kerneljudge.agent.loop import DEFAULT_RETRIES, run_agent
+from kerneljudge.agent.models import Model
+from kerneljudge.agent.task import Task
+from kerneljudge.agent.trajectory import KERNEL_FILE, TRAJECTORY_FILE, Trajectory
+from kerneljudge.cli.live import LiveRun, outcome
+from kerneljudge.cli.options import exit_code
+from kerneljudge.cli.terminal import printable
+from kerneljudge.common.errors import UserError
+from kerneljudge.judge.judge import Judge
+from kerneljudge.report.page import write_run_page
+
+
+def run_into(
+    folder: Path,
+    task: Task,
+    opened_model: AbstractAsyncContextManager[Model],
+    judge: Judge,
+    *,
+    saved: Trajectory | None = None,
+    retries: int = DEFAULT_RETRIES,
+    as_json: bool = False,
+) -> int:
+    """Returns the exit code."""
+    latest = saved
+
+    def on_step(trajectory: Trajectory) -> None:
+        nonlocal latest
+        trajectory.save(folder / TRAJECTORY_FILE)
+        latest = trajectory
+        live.show(trajectory)
+
+    async def work() -> None:
+        # Closed here, because asyncio would otherwise wait for a verdict that nobody wants any more.
+        with judge:
+            async with opened_model as model:
+                if saved and (differences := task.differences(saved, model.info, judge.device)):
+                    raise UserError(
+                        f"{folder} holds a run that differs in its {', '.join(differences)}. "
+                        "Choose another --out, or pass --overwrite"
+                    )
+                await run_agent(task, model, judge, saved=saved, on_step=on_step, retries=retries)
+
+    with LiveRun(saved) as live, suppress(KeyboardInterrupt):
+        asyncio.run(work())
+    if latest is None:
+        return 2
+    # The user may have edited the kernel of a run that had already ended.
+    if latest is not saved or not (folder / KERNEL_FILE).exists():
+        write_kernel(folder, latest)
+    write_run_page(latest, folder / PAGE_FILE)
+    _report(folder, latest, as_json)
+    return exit_code([latest.status]) if latest.finished else 2
+
+
+def _report(folder: Path, trajectory: Trajectory, as_json: bool) -> None:
+    files = {"kernel": KERNEL_FILE, "trajectory": TRAJECTORY_FILE, "page": PAGE_FILE}
+    paths = {name: str(folder.resolve() / file) if (folder / file).exists() else None for name, file in files.items()}
+    if as_json:
+        facts = trajectory.model_dump(mode="json", include={"status", "message", "stop", "chosen", "final_revision"})
+        timing = trajectory.verdict and trajectory.verdict.timing
+        facts["speedup"] = timing.speedup if timing else None
+        facts["usage"] = trajectory.usage.model_dump() if trajectory.usage else None
+        print(json.dumps(facts | {"turns": len(trajectory.turns)} | paths))
+    else:
+        listed = (f"{name.capitalize()}: {path}" for name, path in paths.items() if path)
+        print(printable("\n".join(["", outcome(trajectory), "", *listed])))
