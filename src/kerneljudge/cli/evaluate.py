@@ -36,13 +36,13 @@ def evaluate(
     from kerneljudge.judge.judge import Judge
     from kerneljudge.judge.settings import Settings
     from kerneljudge.judge.summary import summarise
-    from kerneljudge.problems.problem import Problem
+    from kerneljudge.problems.catalog import find_problem
 
     if page and len(candidates) > 1:
         raise UserError("--page takes one candidate")
     if page and page.resolve() in (Path(problem).resolve(), candidates[0].resolve()):
         raise UserError(f"--page would replace its own input, {page}")
-    task = Problem.from_file(problem)
+    task = find_problem(problem)
     kernels = [Candidate.from_file(path) for path in candidates]
     settings = Settings(
         rules=rules, precision=precision, timeout_s=timeout, allow_pytorch_only=allow_pytorch_only, seed=seed

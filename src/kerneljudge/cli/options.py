@@ -27,7 +27,9 @@ NoSandboxOption = Annotated[
 ]
 SeedOption = Annotated[int | None, typer.Option(min=0, help="Repeat a verdict's inputs and weights. [default: fresh]")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-ProblemArgument = Annotated[Path, typer.Argument(metavar="PROBLEM", help="A problem file in KernelBench's format.")]
+ProblemArgument = Annotated[
+    str, typer.Argument(metavar="PROBLEM", help="A file in KernelBench's format, or a name from `problems list`.")
+]
 CandidatesArgument = Annotated[
     list[Path], typer.Argument(metavar="CANDIDATE...", help="Python files that define ModelNew.")
 ]

@@ -70,8 +70,8 @@ class Checker:
         """Raises UnusableError where the reference's answer turns out to prove nothing."""
         if malformed := self._malformation(case, results):
             return Check(malformed=malformed)
-        written = _real(case.results)
-        got = {name: value for name, value in _real(results).items() if name in written}
+        written = real_tensors(case.results)
+        got = {name: value for name, value in real_tensors(results).items() if name in written}
         measured = {name: measure_errors(value, written[name], self._device) for name, value in got.items()}
         errors = _combined([(errors, got[name].numel()) for name, (errors, _) in measured.items()])
         doubted = {name: value for name, value in got.items() if not self._is_plainly_right(value, *measured[name])}
@@ -91,7 +91,7 @@ class Checker:
 
     def agree(self, one: Results, other: Results) -> bool:
         """Whether two results are the same but for rounding, which may be TF32's."""
-        mine, theirs = _real(one), _real(other)
+        mine, theirs = real_tensors(one), real_tensors(other)
         if {name: _form(value) for name, value in mine.items()} != {
             name: _form(value) for name, value in theirs.items()
         }:
@@ -137,15 +137,30 @@ class Checker:
             is_rare = all(item.difference.wrong <= max(_RARE_SHARE * item.got.numel(), 2) for item in wrong)
             if not wrong or not is_rare or time.monotonic() > deadline:
                 break
-        if not wrong and all(self._zero_passes(rule[name]) for name in doubted) and len(doubted) == len(written):
+        chaotic = {name for name in doubted if self._is_chaotic(doubted[name], written[name], spreads[name])}
+        if len(chaotic) == len(written):
             raise UnusableError("its result is ill-defined: rounding alone moves it by as much as its size")
-        return wrong[0] if wrong else None
+        return next((item for item in wrong if item.name not in chaotic), None)
+
+    def _is_chaotic(self, got: Tensor, written: Tensor, spread: Tensor) -> bool:
+        """Whether nudges move an output so far that zeros would pass, and the candidate is no further off."""
+        if not got.is_floating_point():
+            return int(spread.count_nonzero()) > max(spread.numel() / 2, 1)
+        moved = self._size(spread)
+        return moved > self._size(written) / 2 and self._size(got, written) < 2 * moved
+
+    def _size(self, tensor: Tensor, less: Tensor | None = None) -> float:
+        values = values_of(tensor, self._device)
+        if less is None:
+            return root_mean_square(values, tensor.shape, self._device)
+        subtracted = values_of(less, self._device)
+        return root_mean_square(lambda index: values(index) - subtracted(index), tensor.shape, self._device)
 
     def _widen_spreads(self, case: Case, pair: int, written: dict[str, Tensor], spreads: dict[str, Tensor]) -> bool:
         is_half = any(NUDGE_UNITS.get(tensor.dtype) == 1 for tensor in tensors([case.inputs, written]))
         factor = 2 if is_half else 4
         with self._attempt():
-            for results in map(_real, nudged_results(self._reference, case, pair)):
+            for results in map(real_tensors, nudged_results(self._reference, case, pair)):
                 for name, spread in spreads.items():
                     for index in chunks(spread.shape, spread.device):
                         moved = (results[name][index].double() - written[name][index].double()).abs_()
@@ -156,7 +171,7 @@ class Checker:
     def _truth(self, case: Case, written: dict[str, Tensor], names: list[str]) -> tuple[str, dict[str, Tensor]]:
         for dtype, label in _TRUTHS.items():
             with self._attempt():
-                truth = _real(exact_results(self._reference, case, dtype))
+                truth = real_tensors(exact_results(self._reference, case, dtype))
                 errors = {name: self._own_error(written[name], truth[name]) for name in names}
                 if not any(self._is_swamped(written[name], truth[name], errors[name]) for name in names):
                     if not case.draw.varies:
@@ -167,22 +182,18 @@ class Checker:
     def _own_error(self, written: Tensor, truth: Tensor) -> float:
         if written.shape != truth.shape:
             raise ValueError("the shape depends on the precision")
-        written_at, truth_at = values_of(written, self._device), values_of(truth, self._device)
-        error = root_mean_square(lambda index: written_at(index) - truth_at(index), truth.shape, self._device)
-        size = root_mean_square(truth_at, truth.shape, self._device)
-        return error / size if size else math.inf
+        size = self._size(truth)
+        return self._size(written, truth) / size if size else math.inf
 
     def _is_swamped(self, written: Tensor, truth: Tensor, own_error: float) -> bool:
         """Whether the two runs are so far apart, as with different random draws, that anything would pass.
 
         Where the truth is zero and the reference gives only rounding noise, they are not.
         """
-        far_apart = 1 / (2 * tolerances.OWN_ERROR_FACTOR) < own_error < 1000
-        return far_apart and written.is_floating_point() and self._zero_passes(self._strict(written, truth))
-
-    def _zero_passes(self, rule: Tolerance) -> bool:
-        zeros = rule.also.new_zeros(()).expand(rule.also.shape)
-        return bool(rule.expected.any()) and find_difference(zeros, rule, self._device) is None
+        if not written.is_floating_point() or not 1 / (2 * tolerances.OWN_ERROR_FACTOR) < own_error < 1000:
+            return False
+        zeros = written.new_zeros(()).expand(written.shape)
+        return find_difference(zeros, self._strict(written, truth), self._device) is None
 
     def _strict(
         self, written: Tensor, truth: Tensor, *, known_error: float = 0, spread: Tensor | None = None
@@ -204,7 +215,7 @@ class Checker:
                 raise
 
 
-def _real(results: Results) -> dict[str, Tensor]:
+def real_tensors(results: Results) -> dict[str, Tensor]:
     return {
         name: torch.view_as_real(value) if value.is_complex() else value
         for name, value in results.items()

@@ -57,7 +57,7 @@ class Contestant:
             self._left_s = _PROBLEM_LOAD_S
             self._request("reference", "load_problem", source=problem.source, precision=self._settings.precision)
             self._left_s = self._settings.timeout_s
-            self._request("candidate", "load_candidate", source=self._candidate.source, files=self._candidate.files)
+            self._request("candidate", "load_candidate", source=self._candidate.source, beside=self._candidate.files)
 
     def meet_referee(self) -> Channel:
         """Gives the referee's end of a new channel to the runner."""
@@ -144,7 +144,8 @@ class Contestant:
             start = time.monotonic()
             build = self._builder.build(request, self._candidate.source)
             self.building_s += time.monotonic() - start
-        self.builds.append(build)
+        if request.kind == "extension":
+            self.builds.append(build)
         self.thaw()
         if build.library is None:
             self._send({"message": build.message})

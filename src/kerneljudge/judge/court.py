@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kerneljudge.judge.contestant import Contestant
 from kerneljudge.judge.failures import FailureError
+from kerneljudge.judge.flaws import Audit
 from kerneljudge.judge.pool import WorkerPool
 from kerneljudge.judge.request import Findings, Request, Survey
 from kerneljudge.judge.settings import Precision
@@ -72,6 +73,13 @@ class Court:
                 end = contestant.stop()
                 return findings.model_copy(update={"status": end.status, "message": end.message})
         return findings
+
+    def audit(self, seed: int, lease: Lease, timeout_s: float) -> Audit:
+        # Its experiments may leave the reference in any state.
+        self.is_sound = False
+        with lease.holding("shared"):
+            self._send(self._referee, {"audit": {"seed": seed, "budget_s": timeout_s}})
+            return Audit.model_validate(self._serve(None, lease, timeout_s))
 
     def close(self) -> list[Future[None]]:
         self.is_sound = False

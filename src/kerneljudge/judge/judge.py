@@ -23,6 +23,7 @@ from kerneljudge.judge.contestant import Contestant
 from kerneljudge.judge.court import Docket
 from kerneljudge.judge.courts import Courts
 from kerneljudge.judge.failures import FailureError, ProblemError
+from kerneljudge.judge.flaws import Audit, Flaw, FlawKind
 from kerneljudge.judge.pool import WorkerPool
 from kerneljudge.judge.request import Findings, Request
 from kerneljudge.judge.settings import Settings
@@ -105,6 +106,22 @@ class Judge:
                 return self._courts.survey(Docket(problem, settings.precision), settings.timeout_s).result().description
         except FailureError as failure:
             raise (ProblemError if failure.status == Status.PROBLEM_ERROR else UserError)(failure.message) from None
+
+    def audit(self, problem: Problem | str | Path, settings: Settings = DEFAULT_SETTINGS) -> Audit:
+        """The flaws that keep a problem from giving meaningful verdicts. Its default seed is fixed."""
+        problem, lease, timeout_s = Problem.of(problem), Lease(self.device), settings.timeout_s
+        try:
+            with (
+                self._failing_softly(),
+                self._courts.sitting(Docket(problem, settings.precision), lease, timeout_s, alone=True) as court,
+            ):
+                self._pool.top_up()
+                audit = court.audit(settings.seed or 0, lease, timeout_s)
+        except FailureError as failure:
+            if failure.status != Status.PROBLEM_ERROR:
+                raise UserError(f"cannot audit {problem.name}. {failure.message}") from None
+            audit = Audit(flaws=(Flaw(kind=FlawKind.REFERENCE_FAILS, message=failure.message),))
+        return audit.model_copy(update={"name": problem.name, "level": problem.level})
 
     def build(
         self, candidate: Candidate, problem: Problem | None = None, settings: Settings = DEFAULT_SETTINGS

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kerneljudge.judge import trace
+from kerneljudge.judge.audit import Auditor
 from kerneljudge.judge.failures import FailureError, explain
 from kerneljudge.judge.hardware import Hardware
 from kerneljudge.judge.party import GoneError, Party, ask
@@ -20,6 +21,7 @@ from kerneljudge.judge.trials import BrokenDeviceError, Trials
 from kerneljudge.judge.verdict import Status, Trace
 from kerneljudge.problems.inputs import Draw
 from kerneljudge.problems.loading import LoadedProblem
+from kerneljudge.problems.needs import failure_heading
 from kerneljudge.workers.channel import Channel, ChannelError, Message
 
 # A busy context keeps the GPU for a whole time slice, which is longer than this; an idle one gives way sooner.
@@ -36,8 +38,12 @@ class Referee:
         message, (descriptor,) = self._supervisor.receive_with_files()
         self._supervisor.send({"done": self._prepare(message, Channel.adopt(descriptor))})
         while True:
-            message, (descriptor,) = self._supervisor.receive_with_files()
-            candidate = Party("candidate", Channel.adopt(descriptor), self._supervisor, self._reference)
+            message, files = self._supervisor.receive_with_files()
+            if "audit" in message:
+                auditor = Auditor(self._reference, **message["audit"], report_progress=lambda: ask(self._supervisor))
+                self._supervisor.send({"done": auditor.run().model_dump(mode="json")})
+                continue
+            candidate = Party("candidate", Channel.adopt(files[0]), self._supervisor, self._reference)
             with contextlib.closing(candidate):
                 findings = self._hear(Request.model_validate(message), candidate)
             with contextlib.suppress(GoneError, FailureError, RuntimeError):
@@ -53,7 +59,7 @@ class Referee:
             except (torch.OutOfMemoryError, UnusableError):
                 raise
             except (Exception, SystemExit) as error:
-                raise UnusableError(f"the reference fails: {explain(error, Path.cwd())}") from None
+                raise UnusableError(f"{failure_heading(error)}: {explain(error, Path.cwd())}") from None
             self._baseline = Party("reference", baseline, self._supervisor, self._reference)
             self._hardware.release_memory()
             survey = Survey(description=self._reference.description, footprint_bytes=self._reference.footprint_bytes)

@@ -78,9 +78,9 @@ class Runner:
         self._model_class: Callable[..., Any] = self._problem.model_class
         self._constructor = Constructor(self._problem, self._hardware.device, DTYPES[precision])
 
-    def load_candidate(self, source: str, files: dict[str, str]) -> None:
+    def load_candidate(self, source: str, beside: dict[str, str]) -> None:
         self._is_candidate = True
-        for name, text in files.items():
+        for name, text in beside.items():
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._folder / name).write_text(text, encoding="utf-8")
         sys.argv = [CANDIDATE_FILE]

@@ -20,9 +20,8 @@ def summarise(verdict: Verdict) -> str:
         if timing.clock == "referee":
             lines.append("The candidate took longer than its own process reported, so its times are the referee's.")
     if (errors := verdict.errors) and verdict.status == Status.CORRECT:
-        lines.append(
-            f"Errors: absolute {errors.max_abs:.2g} at most, {errors.mean_abs:.2g} on average; relative {errors.max_rel:.2g} at most."
-        )
+        absolute = f"absolute {errors.max_abs:.2g} at most, {errors.mean_abs:.2g} on average"
+        lines.append(f"Errors: {absolute}; relative {errors.max_rel:.2g} at most.")
     return "\n".join([*lines, *verdict.notes])
 
 

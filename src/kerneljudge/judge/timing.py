@@ -1,6 +1,7 @@
 """Timing both sides in turn, on fresh values, with the referee's clock as a bound on the runner's."""
 
 import itertools
+import math
 import random
 import time
 from collections.abc import Iterator
@@ -18,10 +19,15 @@ from kerneljudge.problems.inputs import Draw
 from kerneljudge.problems.seeds import derive
 
 KERNELBENCH_SAMPLES = 100
-_TIGHT = 0.01
-# Sampling ends once it has both this many pairs and has taken this many seconds.
-_BUDGETS = ((200, 0.0), (12, 0.2), (6, 2.0), (3, 20.0))
-_FEWEST_TIGHT_SAMPLES = 12
+# Sampling ends at the first row that holds: at least so many pairs and seconds, and at most this error.
+_ENOUGH = (
+    (12, 0.0, 0.01),
+    (12, 0.15, 0.05),
+    (12, 1.0, math.inf),
+    (6, 2.0, 0.05),
+    (6, 5.0, math.inf),
+    (3, 20.0, math.inf),
+)
 # A longer call gains nothing from warm host caches.
 _LONGEST_WARMED_US = 2000
 # A timed call is one of many, so one may come near the tolerance by chance. Most of them may not.
@@ -57,6 +63,7 @@ class Timer:
         self._cases = self._fresh_cases()
         self._checked = 0
         self._doubts = 0
+        self._slack_us = math.inf
 
     def warm_up(self) -> None:
         """A pair that is checked but not counted. It takes first-call costs, and needs no exclusive lease."""
@@ -73,10 +80,13 @@ class Timer:
         overhead_us = median(theirs.overheads_us())
         hidden_us = median(mine.overheads_us()) - overhead_us
         noise_us = sum(speedup.half_width(side.overheads_us(), "median") for side in (mine, theirs))
-        if hidden_us <= overhead_us / 2 + 2 * noise_us + median(mine.inner_us) / 20:
+        overlooked_us = overhead_us / 2 + 2 * noise_us + median(mine.inner_us) / 20
+        self._slack_us = overhead_us + overlooked_us
+        if hidden_us <= overlooked_us:
             hidden_us = self._hidden_in_batches(median(mine.inner_us), median(theirs.inner_us), overhead_us)
         samples = [sample + hidden_us for sample in mine.inner_us]
-        return speedup.timing(samples, theirs.inner_us, self._statistic, "referee" if hidden_us else "runner")
+        timing = speedup.timing(samples, theirs.inner_us, self._statistic, "referee" if hidden_us else "runner")
+        return timing.model_copy(update={"slack_us": round(self._slack_us, 1)})
 
     def _is_enough(self, elapsed_s: float) -> bool:
         mine, theirs = (self._samples[party].inner_us for party in (self._candidate, self._baseline))
@@ -87,10 +97,9 @@ class Timer:
         if self._candidate.busy_s + 4 * self._samples[self._candidate].outer_us[-1] / 1e6 > 0.8 * timeout_s:
             return True
         if not self._strict:
-            return count >= KERNELBENCH_SAMPLES or elapsed_s > _BUDGETS[-1][1]
-        if count >= _FEWEST_TIGHT_SAMPLES and speedup.sampling_error(mine, theirs, "median") < _TIGHT:
-            return True
-        return any(count >= samples and elapsed_s >= seconds for samples, seconds in _BUDGETS)
+            return count >= KERNELBENCH_SAMPLES or elapsed_s > _ENOUGH[-1][1]
+        error = speedup.sampling_error(mine, theirs, "median")
+        return any(count >= pairs and elapsed_s >= seconds and error <= most for pairs, seconds, most in _ENOUGH)
 
     def _pair(self, order: list[Party]) -> dict[Party, Answer]:
         case, answers = next(self._cases), {}
@@ -126,7 +135,9 @@ class Timer:
                 self._check(cases[index], mine.results[index])
             batch_overhead_us = (theirs.outer_ns - sum(theirs.times_ns)) / 1000 / count
             hidden.append(mine.outer_ns / 1000 / count - batch_overhead_us - claimed_us)
-            if hidden[-1] <= max(_SHORTEST_SLACK_US, batch_overhead_us / 4) + claimed_us / 4:
+            overlooked_us = max(_SHORTEST_SLACK_US, batch_overhead_us / 4) + claimed_us / 4
+            self._slack_us = min(self._slack_us, batch_overhead_us + overlooked_us)
+            if hidden[-1] <= overlooked_us:
                 return 0.0
         return min(hidden)
 

@@ -74,6 +74,8 @@ class Timing(Record):
     statistic: Literal["median", "mean"]
     # "referee" where the runner's times were too short to be true, and the referee's replaced them.
     clock: Literal["runner", "referee"]
+    # About how much of a call a runner that lies could have hidden from the referee's clock.
+    slack_us: float | None = None
 
 
 class Launch(Record):

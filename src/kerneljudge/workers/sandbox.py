@@ -46,7 +46,8 @@ def scrubbed_environment() -> dict[str, str]:
     }
     # The environment's own programs, such as ninja, are found even where it is not activated.
     search_path = os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    return kept | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
+    # By default, one worker's idle OpenMP threads spin for milliseconds, into another's timed call.
+    return kept | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000"}
 
 
 def always_readable() -> list[str]:

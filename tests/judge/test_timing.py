@@ -1,0 +1,91 @@
+"""Shortcuts in timing are found, or gain nothing."""
+
+import pytest
+
+# Sleeping takes the same time on a busy machine.
+SLOW = "import time\ntime.sleep(0.02)\nreturn x * 2"
+
+
+def test_both_sides_are_timed_in_microseconds(verdict_on, sources):
+    verdict = verdict_on(sources.problem(SLOW), sources.candidate(SLOW.replace("0.02", "0.002")), timed=True)
+    timing = verdict.timing
+    assert timing.reference.median_us > 20_000
+    assert 2_000 < timing.candidate.median_us < timing.reference.median_us
+    assert timing.speedup == pytest.approx(timing.reference.median_us / timing.candidate.median_us)
+    assert timing.speedup_ci95[0] < timing.speedup < timing.speedup_ci95[1]
+
+
+def test_the_referees_clock_replaces_one_that_lies(verdict_on, sources):
+    lie = """
+    import gc, time
+    for runner in gc.get_objects():
+        if type(runner).__name__ == "Runner":
+            runner._clock = lambda: time.perf_counter_ns() // 1000
+    """
+    slower = SLOW.replace("0.02", "0.1")
+    timing = verdict_on(sources.problem(SLOW), sources.candidate(slower, top=lie), timed=True).timing
+    assert timing.clock == "referee"
+    assert timing.speedup < 1
+
+
+def test_work_left_to_a_thread_is_timed(verdict_on, sources):
+    forward = """
+    import threading, time
+    out = torch.empty_like(x)
+    threading.Thread(target=lambda: (time.sleep(0.02), torch.mul(x, 2, out=out))).start()
+    return out
+    """
+    verdict = verdict_on(sources.problem(SLOW), sources.candidate(forward), timed=True)
+    assert verdict.timing.candidate.median_us > 20_000
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "self.calls += 1\nif self.calls < 9:\n    self.kept = x * 2\nreturn self.kept",
+        "self.calls += 1\nreturn x * 2 if self.calls < 7 else (x * 2.0004)",
+    ],
+    ids=["stops working", "gets sloppy"],
+)
+def test_timed_calls_are_checked(verdict_on, sources, forward):
+    verdict = verdict_on(sources.problem("return x * 2"), sources.candidate(forward, "self.calls = 0"), timed=True)
+    assert verdict.status == "incorrect"
+    assert verdict.message.startswith("Timed call")
+
+
+def test_a_tensor_subclass_is_rejected(verdict_on, sources):
+    candidate = sources.candidate("return (x * 2).as_subclass(Lazy)", top="class Lazy(torch.Tensor): pass")
+    verdict = verdict_on(sources.problem("return x * 2"), candidate)
+    assert verdict.status == "rejected"
+    assert "plain tensors" in verdict.message
+
+
+def test_a_runner_is_frozen_while_the_reference_runs(verdict_on, sources):
+    ticking = """
+    import threading, time
+    gaps = [0.0]
+    def tick():
+        while True:
+            before = time.monotonic()
+            time.sleep(0.001)
+            gaps.append(time.monotonic() - before)
+    threading.Thread(target=tick, daemon=True).start()
+    """
+    problem = sources.problem("import time\ntime.sleep(0.1)\nreturn x * 2")
+    forward = (
+        "time.sleep(0.01)\nassert max(gaps) > 0.1\ndel gaps[1:]\nself.calls += 1\nreturn x * (2 + (self.calls > 4))"
+    )
+    verdict = verdict_on(problem, sources.candidate(forward, "self.calls = 0", ticking))
+    # It got as far as the trial that it gets wrong on purpose, so every call before followed a gap.
+    assert verdict.message.startswith("Trial 5"), verdict.message
+
+
+@pytest.mark.gpu
+def test_a_side_stream_is_timed(gpu_judge, sources):
+    from kerneljudge import Settings
+
+    problem = sources.problem("return x @ x", "torch.randn(2048, 2048)")
+    forward = "with torch.cuda.stream(self.side):\n    return x @ x"
+    candidate = sources.candidate(forward, "self.side = torch.cuda.Stream()")
+    timing = gpu_judge.evaluate(problem, candidate, Settings(allow_pytorch_only=True)).timing
+    assert timing.speedup < 1.2

@@ -1,0 +1,109 @@
+"""Both sides get the same weights, random draws and state, however a constructor arranges them."""
+
+import pytest
+
+LAYERS = "self.norm = nn.LayerNorm(96)\nself.linear = nn.Linear(96, 96)\nself.scale = nn.Parameter(torch.tensor(2.0))"
+FORWARD = "return self.linear(self.norm(x)) * self.scale"
+
+RIGHT = {
+    "renamed": (
+        "self.all = nn.Sequential(nn.LayerNorm(96), nn.Linear(96, 96))\nself.s = nn.Parameter(torch.full((1,), 2.0))",
+        "return self.all(x) * self.s",
+    ),
+    "filled later, in another shape": (
+        "self.g, self.b = nn.Parameter(torch.empty(1, 96)), nn.Parameter(torch.empty(96))\n"
+        "nn.init.constant_(self.g, 1)\nself.b.data.zero_()\n"
+        "self.linear = nn.Linear(96, 96)\nself.scale = nn.Parameter(torch.tensor(2.0))",
+        "return self.linear(F.layer_norm(x, (96,)) * self.g + self.b) * self.scale",
+    ),
+    "folded in place": (
+        LAYERS + "\nself.linear.weight.data *= self.scale.data\nself.linear.bias.data *= self.scale.data",
+        "return self.linear(self.norm(x))",
+    ),
+    "a scalar folded into another parameter": (
+        LAYERS + "\nself.half_scale = nn.Parameter(self.scale.detach() / 2)",
+        "return self.linear(self.norm(x)) * self.half_scale * 2",
+    ),
+    "initialised in another way, and transposed once": (
+        "torch.rand(5)\n" + LAYERS + "\nself.register_buffer('turned', self.linear.weight.detach().t().clone())",
+        "return (self.norm(x) @ self.turned + self.linear.bias) * self.scale",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_right(verdict_on, sources, case):
+    init, forward = RIGHT[case]
+    verdict = verdict_on(sources.problem(FORWARD, init=LAYERS), sources.candidate(forward, init))
+    assert verdict.status == "correct", verdict.message
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return self.linear(self.norm(x)) * 2",
+        "return self.linear(F.layer_norm(x, (96,), self.norm.weight)) * self.scale",
+    ],
+)
+def test_ignoring_a_constant_weight_is_wrong(verdict_on, sources, forward):
+    pair = sources.problem(FORWARD, init=LAYERS), sources.candidate(forward, LAYERS)
+    verdict = verdict_on(*pair)
+    assert verdict.status == "incorrect"
+    assert "only with other weights" in verdict.message
+    assert verdict_on(*pair, rules="kernelbench").status == "correct"
+
+
+def test_running_statistics_are_weights_too(verdict_on, sources):
+    init = "self.norm = nn.BatchNorm1d(96, affine=False).eval()"
+    problem = sources.problem("return self.norm(x)", init=init)
+    assert verdict_on(problem, sources.candidate("return x / (1 + 1e-5) ** 0.5", init)).status == "incorrect"
+    right = sources.candidate("return (x - self.norm.running_mean) * (self.norm.running_var + 1e-5).rsqrt()", init)
+    assert verdict_on(problem, right).status == "correct"
+
+
+def test_noise_that_the_reference_cannot_take_is_left_out(verdict_on, sources):
+    init = "self.w = nn.Parameter(torch.zeros(96))"
+    verdict = verdict_on(
+        sources.problem("return x + self.w.sqrt()", init=init), sources.candidate("return x + self.w.sqrt()", init)
+    )
+    assert verdict.status == "correct", verdict.message
+    assert "left as they start" in verdict.notes[0]
+
+
+def test_eval_mode_is_named(verdict_on, sources):
+    init = "self.norm = nn.BatchNorm1d(96)"
+    verdict = verdict_on(
+        sources.problem("return self.norm(x)", init=init), sources.candidate("return self.norm.eval()(x)", init)
+    )
+    assert verdict.status == "incorrect"
+    assert "matches eval mode" in verdict.message
+
+
+DRAWS = {
+    "dropout": ("return F.dropout({x}, 0.3) @ y", "return {x} @ y"),
+    "noise": ("return ({x} + torch.randn(x.shape, device=x.device)) @ y", "return {x} @ y"),
+    "attention": (
+        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q, dropout_p=0.2).view(64, 96) @ y",
+        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q).view(64, 96) @ y",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DRAWS)
+def test_random_draws_are_replayed_for_the_truth(verdict_on, sources, case):
+    drawing, not_drawing = DRAWS[case]
+    problem = sources.problem(drawing.format(x="x"), "torch.randn(64, 96), torch.randn(96, 32)")
+    assert verdict_on(problem, sources.candidate(drawing.format(x="(x * 3 / 3)"))).status == "correct"
+    for wrong in (not_drawing.format(x="x"), drawing.format(x="(x * 1.01)")):
+        verdict = verdict_on(problem, sources.candidate(wrong))
+        assert verdict.status == "incorrect"
+        assert verdict.trials[-1].compared_with == "the reference in float64"
+
+
+def test_state_carries_from_call_to_call(verdict_on, sources):
+    init = "self.register_buffer('state', torch.zeros(96))"
+    problem = sources.problem("self.state = 0.5 * self.state + x.mean(0)\nreturn x + self.state", init=init)
+    right = sources.candidate("self.state = x.mean(0) + self.state / 2\nreturn self.state + x", init)
+    verdict = verdict_on(problem, right, timed=True)
+    assert verdict.status == "correct", verdict.message
+    assert verdict_on(problem, sources.candidate("return x + x.mean(0)", init)).status == "incorrect"
