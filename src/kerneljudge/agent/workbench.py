@@ -1,10 +1,12 @@
 """What tools work on: one problem, the judge, and the numbered revisions of a candidate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Concatenate, Protocol
 
 from kerneljudge.agent.trajectory import Revision
 from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.judge import Given, Judge, Result
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import BuildResult, Description, Verdict
 from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES, Problem
@@ -22,6 +24,10 @@ class Judging(Protocol):
     def build(self, candidate: Candidate, problem: Problem, settings: Settings, /) -> BuildResult: ...
 
     def evaluate(self, problem: Problem, candidate: Candidate, settings: Settings, /) -> Verdict: ...
+
+    def apply(
+        self, function: Callable[Concatenate[Judge, Given], Result], /, *args: Given.args, **kwargs: Given.kwargs
+    ) -> Result: ...
 
 
 class CallError(Exception):

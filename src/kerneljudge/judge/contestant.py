@@ -17,7 +17,8 @@ from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import Status
 from kerneljudge.problems.problem import Problem
 from kerneljudge.workers.channel import Channel, ChannelError, Message
-from kerneljudge.workers.leases import Lease
+from kerneljudge.workers.forkserver import Worker
+from kerneljudge.workers.leases import Context, Lease, Mode
 
 MOST_BUILDS = 200
 MOST_BUILDING_S = 1800
@@ -29,9 +30,15 @@ class Contestant:
     """The runner is frozen, and its clock stopped, except between `thaw` and `freeze`."""
 
     def __init__(
-        self, pool: WorkerPool, candidate: Candidate, settings: Settings, builder: Builder, lease: Lease
+        self,
+        pool: WorkerPool,
+        candidate: Candidate,
+        settings: Settings,
+        builder: Builder,
+        lease: Lease,
+        worker: Worker | None = None,
     ) -> None:
-        self.worker = pool.take()
+        self.worker = worker or pool.take()
         self.builds: list[Build] = []
         self.building_s = 0.0
         self._candidate, self._settings, self._builder, self._lease = candidate, settings, builder, lease
@@ -50,14 +57,22 @@ class Contestant:
     def left_s(self) -> float:
         return self._left_s - (0 if self._thawed_at is None else time.monotonic() - self._thawed_at)
 
-    def load(self, problem: Problem) -> None:
+    def load(self, problem: Problem, role: str = "runner") -> None:
+        """`role` may name a subclass of Runner, as "module:class"."""
         with self._lease.holding("shared"):
-            self.worker.channel.send({"role": "runner"})
+            self.worker.channel.send({"role": role})
             # Until the candidate's own code runs, a failure is the problem's, and so is the time.
             self._left_s = _PROBLEM_LOAD_S
             self._request("reference", "load_problem", source=problem.source, precision=self._settings.precision)
             self._left_s = self._settings.timeout_s
             self._request("candidate", "load_candidate", source=self._candidate.source, beside=self._candidate.files)
+
+    def holding(self, mode: Mode) -> Context:
+        return self._lease.holding(mode)
+
+    def ask(self, operation: str, **arguments: Any) -> Message:
+        """Have it answer one message, under a lease that the caller is `holding`."""
+        return self._request("candidate", operation, **arguments)
 
     def meet_referee(self) -> Channel:
         """Gives the referee's end of a new channel to the runner."""
@@ -109,7 +124,7 @@ class Contestant:
         self._retiring = self._retiring or self._pool.retire(self.worker)
         return self._retiring
 
-    def _request(self, side: Side, operation: str, files: Sequence[int] = (), **arguments: Any) -> None:
+    def _request(self, side: Side, operation: str, files: Sequence[int] = (), **arguments: Any) -> Message:
         self.thaw()
         try:
             self._send({"do": operation, **arguments}, files)
@@ -124,6 +139,7 @@ class Contestant:
             raise self._end
         if reply and "failure" in reply:
             raise runner_failure(reply, side)
+        return reply or {}
 
     def _send(self, message: Message, files: Sequence[int] = ()) -> None:
         # Whatever keeps it from reading shows at the next `attend`.

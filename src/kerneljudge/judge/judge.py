@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from threading import BoundedSemaphore
-from typing import Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kerneljudge.build.builder import Builder
 from kerneljudge.build.records import Build
@@ -32,9 +32,10 @@ from kerneljudge.problems.problem import Problem
 from kerneljudge.workers.channel import ChannelError
 from kerneljudge.workers.commands import Commands
 from kerneljudge.workers.devices import Device, DeviceKind, find_devices
-from kerneljudge.workers.forkserver import ServerStoppedError
+from kerneljudge.workers.forkserver import ServerStoppedError, Worker
 from kerneljudge.workers.leases import Lease
 
+Given = ParamSpec("Given")
 Result = TypeVar("Result")
 
 DEFAULT_SETTINGS = Settings()
@@ -83,10 +84,10 @@ class Judge:
             self._pool = WorkerPool(self.device, lambda: self._builder.runner_folders(), sandbox=sandbox)
             self._courts = Courts(self.device, self._pool)
             stack.callback(self._pool.close)
-            self._commands = Commands(sandbox)
-            self._builder = Builder(self._commands, arch=arch or self.device.arch)
+            self.commands = Commands(sandbox)
+            self._builder = Builder(self.commands, arch=arch or self.device.arch)
             stack.callback(self._builder.close)
-            stack.callback(self._commands.close)
+            stack.callback(self.commands.close)
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -209,6 +210,23 @@ class Judge:
             for future in pending:
                 future.cancel()
 
+    def apply(
+        self, function: Callable[Concatenate["Judge", Given], Result], /, *args: Given.args, **kwargs: Given.kwargs
+    ) -> Result:
+        """Call `function(judge, ...)`. What stands in for several judges runs it beside one of them."""
+        return function(self, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def runner(self, candidate: Candidate, settings: Settings, worker: Worker | None = None) -> Iterator[Contestant]:
+        """A runner without a referee, for measurements. Its failures are raised as FailureError."""
+        account = self._open_account(candidate)
+        with self._failing_softly(), self._contestant(candidate, settings, account, worker) as contestant:
+            yield contestant
+        self._pool.top_up()
+
+    def runner_folders(self) -> list[Path]:
+        return list(self._builder.runner_folders())
+
     def _find(self, problem: Problem, candidate: Candidate, request: Request, account: _Account) -> Findings:
         """Hear the candidate; and again, with a new runner, where the fault may have been ours."""
         docket, alone = Docket(problem, request.settings.precision), False
@@ -251,12 +269,14 @@ class Judge:
             raise UserError("the judge was closed")
         self._builder.prefetch(candidate.source)
         self._pool.expect(candidate.source)
-        return _Account(Lease(self.device, self._commands.paused))
+        return _Account(Lease(self.device, self.commands.paused))
 
     @contextlib.contextmanager
-    def _contestant(self, candidate: Candidate, settings: Settings, account: _Account) -> Iterator[Contestant]:
+    def _contestant(
+        self, candidate: Candidate, settings: Settings, account: _Account, worker: Worker | None = None
+    ) -> Iterator[Contestant]:
         with self._runners:
-            contestant = Contestant(self._pool, candidate, settings, self._builder, account.lease)
+            contestant = Contestant(self._pool, candidate, settings, self._builder, account.lease, worker)
             account.started = account.started or time.monotonic()
             try:
                 yield contestant

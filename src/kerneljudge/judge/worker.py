@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import pkgutil
 
 from kerneljudge.judge.hardware import Hardware
 from kerneljudge.judge.referee import Referee
@@ -32,7 +33,8 @@ def main(supervisor: Channel) -> None:
         supervisor.send({"error": str(error).strip().splitlines()[0]})
         return
     supervisor.send({})
-    if supervisor.receive()["role"] == "referee":
+    role = supervisor.receive()["role"]
+    if role == "referee":
         Referee(supervisor, hardware).serve()
     else:
-        Runner(supervisor, hardware).obey(supervisor)
+        (Runner if role == "runner" else pkgutil.resolve_name(role))(supervisor, hardware).obey(supervisor)

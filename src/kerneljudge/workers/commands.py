@@ -31,6 +31,7 @@ class Commands:
     """Thread-safe. Its fork server imports nothing slow, so builds can start while torch is being imported."""
 
     def __init__(self, sandbox: bool = True) -> None:
+        self.sandbox = sandbox
         self._server = ForkServer(sandbox=sandbox)
         self._lock = threading.Lock()
         self._running: set[Worker] = set()
@@ -44,6 +45,10 @@ class Commands:
 
     def close(self) -> None:
         self._server.close()
+
+    def spawn(self, job: Job) -> Worker:
+        """For a job that needs no torch. `paused` does not freeze it."""
+        return self._server.spawn(job)
 
     def run(
         self,

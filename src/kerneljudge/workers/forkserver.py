@@ -38,6 +38,8 @@ class Job:
     readable: Sequence[Path] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     gpu: bool = False
+    # For a profiler, whose child enters the usual sandbox before it runs anything untrusted.
+    hosts_runner: bool = False
     niceness: int = 0
     limits: Limits = field(default_factory=Limits)
 

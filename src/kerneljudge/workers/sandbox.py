@@ -59,13 +59,13 @@ def always_readable() -> list[str]:
     return [*_SYSTEM, str(Path(__file__).parents[1]), *public]
 
 
-def enter(readable: Sequence[str], scratch: str, *, gpu: bool) -> None:
+def enter(readable: Sequence[str], scratch: str, *, gpu: bool, hosts_runner: bool = False) -> None:
     """Confine this process, which must have one thread, and its children for good."""
     # The CUDA driver names its threads through /proc/self, and does not start if it can't.
-    writable = [scratch, "/dev/null", "/dev/zero", "/proc/self"]
+    writable = [scratch, "/dev/null", "/dev/zero", "/proc" if hosts_runner else "/proc/self"]
     if gpu:
         writable += [*map(str, Path("/dev").glob("nvidia*")), "/dev/dxg"]
     linux.call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     landlock.restrict(readable, writable)
     linux.call("capset", struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(24))
-    seccomp.restrict(signals_are_scoped=landlock.version() >= landlock.SCOPED_VERSION)
+    seccomp.restrict(signals_are_scoped=landlock.version() >= landlock.SCOPED_VERSION, may_connect=hosts_runner)

@@ -55,13 +55,13 @@ _FILTER_MODE = 2
 Program = list[bytes]
 
 
-def restrict(*, signals_are_scoped: bool) -> None:
-    program = ctypes.create_string_buffer(b"".join(instructions := _program(signals_are_scoped)))
+def restrict(*, signals_are_scoped: bool, may_connect: bool = False) -> None:
+    program = ctypes.create_string_buffer(b"".join(instructions := _program(signals_are_scoped, may_connect)))
     header = struct.pack("HP", len(instructions), ctypes.addressof(program))
     linux.call("prctl", linux.PR_SET_SECCOMP, _FILTER_MODE, header, 0, 0)
 
 
-def _program(signals_are_scoped: bool) -> Program:
+def _program(signals_are_scoped: bool, may_connect: bool) -> Program:
     allow, ignore, refuse = ([_instruction(_RETURN, action)] for action in (_ALLOW, _IGNORE, _REFUSE))
     # Datagrams carry their own address, so only connected types are safe without `connect`.
     connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
@@ -72,6 +72,7 @@ def _program(signals_are_scoped: bool) -> Program:
         **dict.fromkeys(_IGNORED, ignore),
         **dict.fromkeys(("socket", "socketpair"), local),
         **dict.fromkeys(("kill", "tgkill"), allow if signals_are_scoped else own),
+        "connect": allow if may_connect else refuse,
         "prlimit64": own,
         "sched_setaffinity": _if_argument(0, (0,), allow, ignore),
         "fcntl": _if_argument(1, _SIGNALLING_FCNTLS, refuse, allow),
