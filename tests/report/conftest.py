@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from kerneljudge.agent.trajectory import Trajectory
 from kerneljudge.judge.verdict import Verdict
+from kerneljudge.profile.records import Profile
 
 PROBLEM = """\
 import torch
@@ -116,6 +117,42 @@ def verdict(status="correct", speedup=2.5, **changes):
     return Verdict.model_validate(fields | changes)
 
 
+def profile(name="twice_relu", **changes):
+    group = {"name": name, "full_name": name, "own": True, "count": 1, "duration_us": 8, "share_pct": 100}
+    counters = {
+        "bound": "latency",
+        "grid_blocks": 256,
+        "occupancy_pct": 12.5,
+        "possible_occupancy_pct": 100,
+        "sm_utilisation_pct": 0.3,
+        "pipes_pct": {"fma": 2},
+        "l2_hit_pct": 94,
+        "dram_write_bytes": 0,
+        "flops_per_byte": 0.25,
+        "flops_per_s": 1.6e10,
+        "stalls": [{"reason": "long_scoreboard", "share_pct": 76}, {"reason": "wait", "share_pct": 9}],
+        "hot_lines": [{"file": "kernel.py", "line": 9, "text": KERNEL.split("\n")[8], "share_pct": 81}],
+    }
+    work = {"flops": 131_072, "compulsory_bytes": 524_288, "compute_us": 0.002, "memory_us": 0.16, "least_us": 0.16}
+    fields = {
+        "problem": "twice_relu",
+        "candidate": "kernel.py",
+        "device": DEVICE,
+        "wall_s": 6,
+        "call_us": 10,
+        "bound": "latency",
+        "bound_reason": "No unit is busy.",
+        "hints": [{"kind": "grid", "kernel": name, "text": f"Give {name} more work.", "at_stake_us": 6}],
+        "kernels": [group | counters],
+        "speed_of_light": work | {"reached_pct": 1.6, "exceeded": False},
+        "ceilings": {"bytes_per_s": 3.3e12, "flops_per_s": {"fp32": 67e12, "fp16": 989e12}, "source": "rated"},
+        "candidate_energy": {"per_call_j": 0.0012, "power_w": 120, "idle_power_w": 70, "window_s": 1, "calls": 9},
+        "baselines": [{"mode": "cuda_graphs", "median_us": 12, "speedup": 1.2}],
+        "unmeasured": {"reference_energy": "the counter stood still"},
+    }
+    return Profile.model_validate(fields | changes)
+
+
 def run(attempts=None, *, problem="twice_relu", model="test-model", **changes):
     """A turn for each pair of code and verdict. By default: a compile error, a wrong kernel, a right one."""
     attempts = attempts or [
@@ -156,7 +193,7 @@ def run(attempts=None, *, problem="twice_relu", model="test-model", **changes):
 @pytest.fixture(scope="session")
 def make():
     """Records with invented figures, for pages to show."""
-    return SimpleNamespace(run=run, verdict=verdict, trace=trace, kernel=KERNEL, problem=PROBLEM)
+    return SimpleNamespace(run=run, verdict=verdict, profile=profile, trace=trace, kernel=KERNEL, problem=PROBLEM)
 
 
 # Playwright keeps an event loop running, which must not outlive these tests.

@@ -27,6 +27,7 @@ times_us = st.floats(0.001, 1e9)
         (units.percent, 99.97, "99.9%"),
         (units.percent, 0.001, "<0.01%"),
         (units.percent, 100, "100%"),
+        (units.ratio, 0.5114, "0.51\u00d7"),
     ],
 )
 def test_figures_have_true_units(function, value, text):

@@ -159,3 +159,23 @@ def test_the_page_fits_a_phone_and_follows_its_theme(make, show):
     expect(page.locator("body")).to_have_css("background-color", "rgb(18, 20, 23)")
     page.get_by_role("button", name="Switch between light and dark").press("Enter")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_a_profile_says_how_near_the_limit_and_where_the_time_goes(make, path, visit):
+    sources = Problem(name="relu", source=make.problem), Candidate(source=make.kernel)
+    write_verdict_page(make.verdict(), *sources, path, make.profile(MARKUP))
+    page = visit(path, viewport={"width": 360, "height": 740})
+    expect(page.locator("#summary")).to_contain_text("1.6%")
+    expect(page.locator("#summary")).to_contain_text(f"Latency-bound. No unit is busy. Give {MARKUP} more work.")
+    for fact in ("Fusion ratio 2.00", "262 kB", "524 kB", "1.20 mJ"):
+        expect(page.locator("#launches")).to_contain_text(fact)
+    for label, value in [("long scoreboard", "76%"), ("Achieved", "12.5%"), ("DRAM written", "0 B")]:
+        expect(page.locator("#profile tr", has_text=label)).to_contain_text(value)
+    expect(page.locator("#profile")).to_contain_text("Reference energy: not measured. The counter stood still.")
+    assert "DRAM read" not in page.inner_text("#profile")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    # 0.25 FLOP/B on an axis from 0.1 to 1e4, and 1.6e10 FLOP/s on one from 1e9 to 1e16.
+    point = page.locator(".point circle")
+    assert [float(point.get_attribute(name)[:-1]) for name in ("cx", "cy")] == pytest.approx([7.96, 82.8], abs=0.01)
+    page.get_by_role("link", name="Line 9").click()
+    expect(page.locator("#kernel-L9")).to_be_in_viewport()

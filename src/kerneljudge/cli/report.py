@@ -11,6 +11,8 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder 
 
     Example: kerneljudge report runs/first
     """
+    import os
+
     from kerneljudge.report.site import write_report
 
-    print(write_report(folder))
+    print(write_report(folder, processes=len(os.sched_getaffinity(0))))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kerneljudge.agent.trajectory import Turn
 from kerneljudge.judge.verdict import Launch, Trace
+from kerneljudge.profile.records import Ceilings, Kernel
 from kerneljudge.report.axes import Axis
 
 BINS = 48
@@ -58,8 +59,34 @@ def timeline(trace: Trace) -> list[Mark]:
 
 
 @dataclass(frozen=True)
+class Roofline:
+    x: Axis
+    y: Axis
+    bytes_per_s: float
+    # Lowest first.
+    roofs: dict[str, float]
+    # Each with its place among the kernels, counted from 1.
+    points: list[tuple[int, Kernel]]
+
+
+def roofline(kernels: Sequence[Kernel], ceilings: Ceilings | None) -> Roofline | None:
+    points = [(number, each) for number, each in enumerate(kernels, 1) if each.flops_per_byte and each.flops_per_s]
+    if not points or not ceilings:
+        return None
+    peaks = ceilings.flops_per_s
+    roofs = {label: peaks[name] for name, label in (("fp32", "fp32"), ("fp16", "fp16 tensor")) if name in peaks}
+    intensities = [each.flops_per_byte for _, each in points if each.flops_per_byte]
+    intensities += [peak / ceilings.bytes_per_s for peak in roofs.values()]
+    # Room on the right for the roofs' labels.
+    x = Axis.logarithmic(min(intensities) / 2, max(intensities) * 10)
+    rates = [*(each.flops_per_s for _, each in points if each.flops_per_s), *roofs.values()]
+    y = Axis.logarithmic(min(min(rates) / 2, x.low * ceilings.bytes_per_s), max(rates) * 2)
+    return Roofline(x, y, ceilings.bytes_per_s, roofs, points)
+
+
+@dataclass(frozen=True)
 class Step:
-    """What a turn found out: its last verdict, or else its last build."""
+    """What a turn found out: its last verdict, or else its last build, or that its last call failed."""
 
     turn: int
     status: str | None = None
@@ -76,4 +103,4 @@ def _step(turn: Turn) -> Step:
         return Step(turn.number, verdict.status, verdict.timing.speedup if verdict.timing else None)
     if build := next((result.build for result in results if result.build), None):
         return Step(turn.number, "built" if build.status == "ok" else build.status)
-    return Step(turn.number)
+    return Step(turn.number, "failed" if results and not results[0].ok else None)

@@ -4,39 +4,63 @@ import re
 import shlex
 from pathlib import Path
 
+from jinja2 import UndefinedError
+
 from kerneljudge.agent.trajectory import Trajectory
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import write_atomically
 from kerneljudge.judge.candidate import Candidate
 from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S
 from kerneljudge.judge.verdict import Verdict
 from kerneljudge.problems.problem import Problem
-from kerneljudge.report.render import write_page
+from kerneljudge.profile.records import Profile
+from kerneljudge.report.overview import problem_page
+from kerneljudge.report.render import render
+from kerneljudge.sweep.summary import Place
 
 # Not the run folder's kernel.py, which holds the best revision, and that may be another.
 FINAL_FILE = "final_kernel.py"
 
 
 def write_run_page(trajectory: Trajectory, path: Path) -> None:
-    final = trajectory.final
-    kernel = Candidate(name=FINAL_FILE, source=final.code, files=final.files) if final else None
-    _write(path, trajectory.verdict, trajectory.problem, kernel, trajectory)
+    write_atomically(path, run_page(trajectory))
 
 
-def write_verdict_page(verdict: Verdict, problem: Problem, candidate: Candidate, path: Path) -> None:
-    _write(path, verdict, problem, candidate, None)
-
-
-def _write(
-    path: Path, verdict: Verdict | None, problem: Problem, kernel: Candidate | None, run: Trajectory | None
+def write_verdict_page(
+    verdict: Verdict, problem: Problem, candidate: Candidate, path: Path, profile: Profile | None = None
 ) -> None:
+    write_atomically(path, _page(verdict, problem, candidate, profile))
+
+
+def run_page(run: Trajectory, place: Place | None = None) -> str:
+    """With a place, it is one of a site's pages and links to the others."""
+    try:
+        kernel = Candidate(name=FINAL_FILE, source=run.final.code, files=run.final.files) if run.final else None
+        return _page(run.verdict, run.problem, kernel, run.profile, run, place)
+    except (ArithmeticError, LookupError, ValueError, UndefinedError) as error:
+        # Such as a revision that is named but missing, or a time of zero.
+        raise UserError(f"the run is damaged: its parts do not fit together ({error})") from None
+
+
+def _page(
+    verdict: Verdict | None,
+    problem: Problem,
+    kernel: Candidate | None,
+    profile: Profile | None,
+    run: Trajectory | None = None,
+    place: Place | None = None,
+) -> str:
     kernel_file = _file_name(kernel.name if kernel else FINAL_FILE)
     problem_file = _file_name(problem.name)
     if problem_file == kernel_file:
         problem_file = f"problem_{problem_file}"
     timeout_s = run.settings.timeout_s if run else DEFAULT_TIMEOUT_S
-    write_page(
+    return render(
         "run.html",
-        path,
         run=run,
+        place=place,
+        problem_page=place and problem_page(place),
+        profile=profile,
         verdict=verdict,
         problem=problem,
         problem_file=problem_file,

@@ -2,20 +2,21 @@
 
 import base64
 import hashlib
+import inspect
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from kerneljudge.common.files import write_atomically
+from kerneljudge.build.symbols import kernel_base_name
+from kerneljudge.profile import launches
 from kerneljudge.report import axes, charts, listing, units
 from kerneljudge.report.privacy import without_paths, without_secrets
 
 
-def write_page(template: str, path: Path, **values: object) -> None:
-    write_atomically(path, without_secrets(_environment().get_template(template).render(values)))
+def render(template: str, **values: object) -> str:
+    return without_secrets(_environment().get_template(template).render(values))
 
 
 @cache
@@ -29,23 +30,15 @@ def _environment() -> Environment:
         auto_reload=False,
         finalize=lambda value: without_paths(value) if type(value) is str else value,
     )
-    for function in (
-        *(units.count, units.figure, units.microseconds, units.moment, units.percent, units.ratio),
-        *(
-            units.scaled,
-            units.seconds,
-            units.size,
-            units.words,
-            listing.coloured,
-            listing.with_fenced_code,
-            listing.with_line_links,
-        ),
-    ):
+    environment.filters.update(inspect.getmembers(units, inspect.isfunction))
+    for function in (listing.coloured, listing.with_fenced_code, listing.with_line_links):
         environment.filters[function.__name__] = function
     script = _asset("page.js")
     environment.globals.update(
         Axis=axes.Axis,
         charts=charts,
+        kernel_base_name=kernel_base_name,
+        launches=launches,
         listing=listing.listing,
         style=_asset("page.css"),
         script=script,

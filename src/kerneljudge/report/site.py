@@ -1,12 +1,153 @@
-"""A folder of stored runs as a static site."""
+"""A folder of stored runs as a static site. Writing it again redoes only the pages whose runs changed."""
 
+import itertools
+import multiprocessing
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 from kerneljudge.agent.folder import PAGE_FILE
-from kerneljudge.agent.trajectory import TRAJECTORY_FILE, Trajectory
-from kerneljudge.report.page import write_run_page
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import write_atomically
+from kerneljudge.common.records import Record
+from kerneljudge.report import overview
+from kerneljudge.report.overview import ListedRun, problem_page
+from kerneljudge.report.page import run_page
+from kerneljudge.report.render import render
+from kerneljudge.sweep.manifest import MANIFEST_FILE, Manifest, digest, folder_name
+from kerneljudge.sweep.scores import score
+from kerneljudge.sweep.stored import StoredRun, find_runs
+
+PAGES_FOLDER = "pages"
+# Outside the pages, so that it is not published with them.
+CACHE_FILE = ".report.json"
+_OUR_MARK = b'<meta name="generator" content="kerneljudge">'
+_PAGES_PER_TASK = 16
+
+T = TypeVar("T")
 
 
-def write_report(folder: Path) -> Path:
-    write_run_page(Trajectory.load(folder / TRAJECTORY_FILE), folder / PAGE_FILE)
+class _Cache(Record):
+    """What the pages were last written from. It may be deleted."""
+
+    renderer: str = ""
+    # By the path of their trajectory within the folder.
+    runs: dict[str, ListedRun] = {}
+
+
+def write_report(folder: Path, *, processes: int = 1) -> Path:
+    """Gives the index. With several processes it forks, so the caller must not be running threads."""
+    runs = find_runs(folder)
+    if not runs:
+        raise UserError(f"{folder} holds no run: no sweep, trajectory.json or trajectory of PopcornBench's")
+    alone = len(runs) == 1 and not runs[0].place
+    page = run_page(runs[0].load()) if alone else _index(folder, _write_pages(folder, runs, processes))
+    _keep_foreign(folder / PAGE_FILE)
+    write_atomically(folder / PAGE_FILE, page)
     return folder / PAGE_FILE
+
+
+def _write_pages(folder: Path, runs: Sequence[StoredRun], processes: int) -> dict[str, ListedRun]:
+    pages, renderer, old = folder / PAGES_FOLDER, _renderer(), _Cache()
+    with suppress(OSError, ValueError):
+        old = _Cache.model_validate_json((folder / CACHE_FILE).read_bytes())
+    usable = {path.name for path in pages.glob("*.html")} if old.renderer == renderer else set()
+    stored = {str(run.path.relative_to(folder)): run for run in runs}
+
+    def is_current(name: str) -> bool:
+        known = old.runs.get(name)
+        return known is not None and known.page in usable and known.stamp == _stamp(stored[name].path)
+
+    stale = [name for name in stored if not is_current(name)]
+    fresh = dict(zip(stale, _map(_write_run, [(stored[name], name, pages) for name in stale], processes), strict=True))
+    listed = {name: fresh.get(name) or old.runs[name] for name in stored}
+
+    sources = {run.page: stored[name] for name, run in listed.items() if run.page}
+    before, problems = _by_problem(old.runs), _by_problem(listed)
+    tasks = [
+        (own, sources.get(overview.best_first(own)[0].page or ""), pages / name)
+        for name, own in problems.items()
+        if name not in usable or own != before.get(name)
+    ]
+    _map(_write_problem, tasks, processes)
+
+    gone = {*before, *(run.page for run in old.runs.values() if run.page)} - {*problems, *sources}
+    for name in gone:
+        (pages / Path(name).name).unlink(missing_ok=True)
+    write_atomically(folder / CACHE_FILE, _Cache(renderer=renderer, runs=listed).model_dump_json())
+    return listed
+
+
+def _write_run(run: StoredRun, name: str, pages: Path) -> ListedRun:
+    # Before reading, so that a run which moves on meanwhile is read again next time.
+    stamp = _stamp(run.path)
+    try:
+        trajectory, summary = run.read()
+        text = run_page(trajectory, summary)
+    except UserError as error:
+        listed = ListedRun(**dict(run.summary()))
+        cause = str(error).replace(str(run.path), "It")
+        return listed.model_copy(update={"status": "damaged", "message": cause, "speedup": None}) if stamp else listed
+    page = f"run-{folder_name(summary.problem)}-{digest(name)}.html"
+    write_atomically(pages / page, text)
+    return ListedRun(**dict(summary), page=page, stamp=stamp)
+
+
+def _write_problem(runs: list[ListedRun], best: StoredRun | None, path: Path) -> None:
+    trajectory = None
+    with suppress(UserError):
+        trajectory = best.load() if best else None
+    write_atomically(path, render("problem.html", overview=overview, runs=runs, best=trajectory))
+
+
+def _index(folder: Path, listed: dict[str, ListedRun]) -> str:
+    runs = list(listed.values())
+    return render(
+        "sweep.html",
+        overview=overview,
+        name=Manifest.load(folder).name if (folder / MANIFEST_FILE).exists() else folder.resolve().name,
+        runs=runs,
+        boards=score(runs).boards,
+        damaged={name: run for name, run in listed.items() if run.status == "damaged"},
+        now=datetime.now(UTC),
+    )
+
+
+def _by_problem(runs: dict[str, ListedRun]) -> dict[str, list[ListedRun]]:
+    return overview.grouped((run for run in runs.values() if run.conditions), problem_page)
+
+
+def _map(function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], processes: int) -> list[T]:
+    processes = min(processes, len(tasks) // _PAGES_PER_TASK)
+    if processes < 2:
+        return list(itertools.starmap(function, tasks))
+    # Only the parent answers Ctrl-C.
+    deaf = (signal.SIGINT, signal.SIG_IGN)
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), signal.signal, deaf) as pool:
+        return list(pool.map(function, *zip(*tasks, strict=True), chunksize=_PAGES_PER_TASK))
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _renderer() -> str:
+    """Changes when kerneljudge is installed anew or its pages are edited."""
+    here = Path(__file__).parent
+    return digest(repr([_stamp(path) for path in sorted([*here.glob("*.py"), *here.glob("templates/*")])]))
+
+
+def _keep_foreign(index: Path) -> None:
+    """An index that someone else wrote is renamed, not lost."""
+    with suppress(OSError):
+        if _OUR_MARK not in index.read_bytes():
+            names = (index.with_suffix(f".old{number}.html") for number in itertools.count(1))
+            index.rename(next(name for name in names if not name.exists()))

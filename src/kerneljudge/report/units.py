@@ -23,7 +23,8 @@ def scaled(value: float, *units: str) -> str:
 
 
 def microseconds(value: float) -> str:
-    return scaled(value, "µs", "ms", "s")
+    """Imported results have NaN for what their judge did not store."""
+    return "not stored" if math.isnan(value) else scaled(value, "µs", "ms", "s")
 
 
 def seconds(value: float) -> str:
@@ -35,20 +36,29 @@ def seconds(value: float) -> str:
 
 
 def size(value: float) -> str:
-    return f"{value:.0f}\N{NO-BREAK SPACE}B" if value < 999.5 else scaled(value / 1000, "kB", "MB", "GB")
+    return f"{value:.0f}\N{NO-BREAK SPACE}B" if value < 999.5 else scaled(value / 1000, "kB", "MB", "GB", "TB")
+
+
+def flops(value: float) -> str:
+    return scaled(value, *(f"{prefix}FLOP" for prefix in ("", "k", "M", "G", "T")))
+
+
+def power_of_ten(value: float) -> str:
+    thousands = min(max(round(math.log10(value)) // 3, 0), 6)
+    return f"{value / 1000**thousands:g}{' kMGTPE'[thousands]}".rstrip()
 
 
 def ratio(value: float) -> str:
-    return f"{figure(value)}\N{MULTIPLICATION SIGN}"
+    return f"{figure(value, 2 if value < 0.995 else 3)}\N{MULTIPLICATION SIGN}"
 
 
 def percent(value: float) -> str:
     """Of a figure from 0 to 100. A small share never reads as none, nor a large one as all."""
     if 0 < value < 0.01:
         return "<0.01%"
-    if 99.5 <= value < 100:
-        return f"{math.floor(value * 10) / 10}%"
-    return f"{figure(value, 2)}%"
+    if 99.95 <= value < 100:
+        return "99.9%"
+    return f"{figure(value, 2) if value < 1 else f'{value:.1f}'.removesuffix('.0')}%"
 
 
 def count(number: int, noun: str = "", plural: str = "") -> str:
@@ -57,8 +67,16 @@ def count(number: int, noun: str = "", plural: str = "") -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {plural or noun + 's'}"
 
 
+def compact(number: int) -> str:
+    return str(number) if number < 1000 else scaled(number / 1000, "k", "M", "G").replace("\N{NO-BREAK SPACE}", "")
+
+
 def moment(time: datetime) -> str:
     return time.astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") or not text else ".")
 
 
 def words(name: str) -> str:

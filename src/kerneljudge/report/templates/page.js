@@ -28,6 +28,22 @@ const actions = {
     for (const part of byId(id).querySelectorAll(open ? "details:not(.code *)" : ".turn")) part.open = open;
     button.textContent = open ? "Collapse all" : "Expand all";
   },
+  sort(button) {
+    const header = button.parentElement, body = header.closest("table").tBodies[0];
+    const first = header.cellIndex ? "descending" : "ascending", second = header.cellIndex ? "ascending" : "descending";
+    const order = header.ariaSort === first ? second : first;
+    for (const other of header.parentElement.cells) other.ariaSort = other === header ? order : null;
+    const sign = order === "ascending" ? 1 : -1;
+    const rows = [...body.rows].map((row) => [sign * row.cells[header.cellIndex].dataset.key, row]);
+    body.replaceChildren();
+    for (const [, row] of rows.sort((a, b) => a[0] - b[0])) body.append(row);
+    filter(button.closest("[data-grid]"));
+  },
+  more(button) {
+    const grid = button.closest("[data-grid]");
+    grid.dataset.grid *= 5;
+    filter(grid);
+  },
   themeSwitch() {
     const dark = getComputedStyle(document.documentElement).colorScheme === "dark";
     setTheme(dark ? "light" : "dark");
@@ -43,6 +59,24 @@ function setTheme(theme) {
   if (theme) document.documentElement.style.colorScheme = theme;
 }
 
+// Shows the rows that match a grid's controls, as many as its data-grid says.
+function filter(grid) {
+  const words = grid.querySelector("input").value.toLowerCase().split(/\s+/);
+  const [level, outcome] = ["level", "outcome"].map((name) => grid.querySelector(`[name=${name}]`)?.value);
+  const rows = [...grid.querySelector("tbody").rows], limit = Number(grid.dataset.grid);
+  let found = 0;
+  for (const row of rows) {
+    const name = row.cells[0].firstChild.textContent.toLowerCase();
+    const matches = words.every((word) => name.includes(word))
+      && (!level || row.dataset.level === level)
+      && (!outcome || row.dataset.tags.split(" ").includes(outcome));
+    row.hidden = !matches || ++found > limit;
+  }
+  const shown = found > limit ? `${limit.toLocaleString("en")} of ` : "";
+  grid.querySelector("output").value = `${shown}${found.toLocaleString("en")} problem${found === 1 ? "" : "s"}`;
+  grid.querySelector("[data-more]").hidden = found <= limit;
+}
+
 function reveal(hash) {
   const target = byId(hash.slice(1));
   for (let part = target; part; part = part.parentElement) if (part.tagName === "DETAILS") part.open = true;
@@ -56,5 +90,10 @@ document.addEventListener("click", (event) => {
   if (link) setTimeout(reveal, 0, link.hash);
 });
 addEventListener("hashchange", () => reveal(location.hash));
+for (const grid of document.querySelectorAll("[data-grid]")) {
+  grid.addEventListener("input", () => filter(grid));
+  // After Back, a browser restores the controls but not the rows.
+  addEventListener("pageshow", () => setTimeout(filter, 0, grid));
+}
 setTheme();
 reveal(location.hash);

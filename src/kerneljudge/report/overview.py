@@ -1,0 +1,112 @@
+"""Many runs, arranged for the pages that compare them. The scores themselves are the sweep's."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from kerneljudge.judge.verdict import Status
+from kerneljudge.report.axes import Axis
+from kerneljudge.sweep import scores
+from kerneljudge.sweep.manifest import folder_name
+from kerneljudge.sweep.summary import Conditions, Place, RunSummary
+
+CURVE_STEPS = 40
+CAUSES = 8
+
+K = TypeVar("K")
+
+
+class ListedRun(RunSummary):
+    # Within the folder of pages. None for a run that has not started or cannot be shown.
+    page: str | None = None
+    # Of the trajectory's file when it was read: the time of change and the size.
+    stamp: tuple[int, int] | None = None
+
+
+def problem_page(run: Place) -> str:
+    return f"problem-{folder_name(f'{run.level}/{run.problem}' if run.level else run.problem)}.html"
+
+
+def grouped(runs: Iterable[ListedRun], key: Callable[[ListedRun], K]) -> dict[K, list[ListedRun]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)
+
+
+def by_conditions(runs: Iterable[ListedRun]) -> dict[Conditions, list[ListedRun]]:
+    return cast(dict[Conditions, list[ListedRun]], scores.by_conditions(runs))
+
+
+def best_first(runs: Iterable[ListedRun]) -> list[ListedRun]:
+    return sorted(runs, key=lambda run: (-merit(run), run.sample))
+
+
+def merit(run: RunSummary) -> float:
+    """Orders runs: correct ones by their speed-up, then failures, then those without a result."""
+    return (run.speedup or 0) if run.status == Status.CORRECT else -1 if run.scored else -2
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model's samples of one problem."""
+
+    best: ListedRun
+    merit: float
+    correct: int
+    samples: int
+    unfinished: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    problem: str
+    level: str | None
+    page: str
+    cells: dict[str, Cell]
+    # What the grid's filter can select it by.
+    tags: list[str]
+
+
+def grid(runs: Sequence[ListedRun]) -> list[Row]:
+    problems = grouped(runs, lambda run: (run.level or "", run.problem))
+    return [_row(problems[key]) for key in sorted(problems, key=lambda key: [_natural(text) for text in key])]
+
+
+def _row(runs: list[ListedRun]) -> Row:
+    cells = {}
+    for model, own in grouped(runs, lambda run: run.model).items():
+        best, correct = max(own, key=merit), sum(run.status == Status.CORRECT for run in own)
+        cells[model] = Cell(best, merit(best), correct, len(own), not all(run.finished for run in own))
+    top = max(cell.merit for cell in cells.values())
+    tags = {str(run.status) for run in runs} | {"faster" if top > 1 else "unsolved" if top < 0 else "correct"}
+    return Row(runs[0].problem, runs[0].level, problem_page(runs[0]), cells, sorted(tags))
+
+
+def _natural(name: str) -> str:
+    """Problem 9 comes before problem 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name.lower())
+
+
+def curves(runs: Sequence[ListedRun]) -> tuple[Axis, dict[str, list[float]]]:
+    """Each model's fast_p at even steps of p, far enough to pass most speed-ups."""
+    speedups = sorted(run.speedup for run in runs if run.speedup)
+    axis = Axis.linear(0, min(max(speedups[len(speedups) * 9 // 10] if speedups else 0, 2), 20))
+    steps = [axis.high * step / CURVE_STEPS for step in range(CURVE_STEPS + 1)]
+    models = grouped((run for run in runs if run.scored), lambda run: run.model)
+    return axis, {
+        model: [estimate.value for p in steps if (estimate := scores.fast_p(own, p))] for model, own in models.items()
+    }
+
+
+def outcomes(runs: Sequence[ListedRun]) -> Counter[tuple[str, str]]:
+    return Counter((run.model, str(run.status)) for run in runs)
+
+
+def causes(runs: Sequence[ListedRun]) -> list[list[ListedRun]]:
+    """The largest groups of failures whose messages differ only in their numbers and quoted names."""
+    failed = (run for run in runs if run.page and run.message and run.status != Status.CORRECT)
+    groups = grouped(failed, lambda run: (run.status, re.sub(r"\d[\d.,e+-]*|\"[^\"]*\"|'[^']*'", "", run.message)[:60]))
+    return sorted(groups.values(), key=len, reverse=True)[:CAUSES]
