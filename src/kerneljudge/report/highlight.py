@@ -25,14 +25,16 @@ _NUMBER = r"\d[\w.]*(?:(?<=[eE])[+-]\d\w*)?"
 _STRING = r"""\"(?:[^"\\\n]|\\.)*+\"?|'(?:[^'\\\n]|\\.)*+'?"""
 
 # A group's name is its CSS class. The text is escaped first, so `<<<` is matched as entities.
+# Lookaheads rule most places out before any choice is tried.
 _CPP = re.compile(
-    rf"""(?P<c>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<s>{_STRING})|(?P<p>\#[ ]*[a-z]+)|(?P<g>(?:&lt;){{3}}|(?:&gt;){{3}}(?=\())
-    |\b(?=\w)(?:(?P<n>{_NUMBER})|(?P<k>{"|".join(_CPP_KEYWORDS.split())})\b|(?P<t>{_CPP_TYPES})\b
-    |(?P<u>{_CUDA_WORDS})\b|(?P<f>\w++)(?=\(|&lt;&lt;&lt;))""",
+    rf"""(?=[\w/"'\#&])(?:(?P<c>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<s>{_STRING})|(?P<p>\#[ ]*[a-z]+)|(?P<g>(?:&lt;){{3}}|(?:&gt;){{3}}(?=\())
+    |\b(?:(?P<n>{_NUMBER})|(?=\w\w)(?:(?P<k>{"|".join(_CPP_KEYWORDS.split())})\b|(?P<t>{_CPP_TYPES})\b
+    |(?P<u>{_CUDA_WORDS})\b|(?P<f>\w++)(?=\(|&lt;&lt;&lt;))))""",
     re.VERBOSE | re.DOTALL,
 )
 _PYTHON = re.compile(
-    rf"""(?P<c>\#[^\n]*)|(?P<long>(?P<quote>\"{{3}}|'{{3}})(?P<body>(?:[^\\]|\\.)*?)(?P<end>(?P=quote)|\\?\Z))
+    rf"""(?P<c>\#[^\n]*)|(?P<long>(?P<quote>\"{{3}}|'{{3}})
+    (?P<body>(?:[^\\"']++|\\.?|(?!(?P=quote)).)*+)(?P<end>(?P=quote)?))
     |(?P<s>{_STRING})|(?<!\w)(?P<p>@[\w.]+)
     |\b(?=\w)(?:(?P<n>{_NUMBER})|(?P<k>{"|".join(keyword.kwlist)})\b|(?P<t>self)\b|(?P<f>\w++)(?=\())""",
     re.VERBOSE | re.DOTALL,
