@@ -44,7 +44,7 @@ _SEED_BITS = 53
 # A waiting runner holds a GPU context of about half a gigabyte.
 _GPU_BYTES_PER_RUNNER = 4 << 30
 # Stands in where a file is only built, so that `class ModelNew(Model)` loads.
-_BLANK_PROBLEM = Problem(name="", source="from torch.nn import Module as Model\nget_inputs = get_init_inputs = list\n")
+BLANK_PROBLEM = Problem(name="", source="from torch.nn import Module as Model\nget_inputs = get_init_inputs = list\n")
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Judge:
         status, message = "ok", "The file loads and defines ModelNew."
         try:
             with self._failing_softly(), self._contestant(candidate, settings, account) as contestant:
-                contestant.load(problem or _BLANK_PROBLEM)
+                contestant.load(problem or BLANK_PROBLEM)
         except FailureError as failure:
             if failure.status == Status.PROBLEM_ERROR:
                 raise ProblemError(failure.message) from None
