@@ -1,0 +1,88 @@
+"""Whether an error in a split unit is the source's own, or could come of the split or of a header that it lacks."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+from kerneljudge.build.errors import IN_HEADER, Error, Rejected, Unsupported, source_line
+from kerneljudge.build.header_index import HeaderIndex, Level
+from kerneljudge.build.lexer import Source
+from kerneljudge.build.split.units import DEVICE_SCOPES, Split, Unit
+
+_LIBRARY_SCOPES = frozenset({"at", "c10", "torch", "thrust", "cuda", "py", "pybind11", "caffe2"})
+_UNKNOWN_ON_DEVICE = re.compile(r'identifier "(\w+)" is undefined|"?(\w+)"? is not a template|no member "(\w+)"')
+_UNKNOWN_ON_HOST = re.compile(
+    r"'(?:::)?(\w+)' (?:was not declared|has not been declared|does not name|is not a member)|no arguments to '(\w+)'"
+)
+_LIBRARY_TYPE = re.compile(r"\b(?:std|c10|at)::|\"std\"|incomplete type|must be a class or namespace name")
+# nvcc's front end is laxer about these than g++, and gives half types more conversions.
+_LAXER_IN_NVCC = re.compile(
+    r"need 'typename'|dependent|expected primary-expression before '>'|__half|__nv_|narrowing|kerneljudge|KERNELJUDGE"
+    r"|__builtin_addressof|explicit specialization|ambiguous"
+)
+
+
+class Blame:
+    """Each method raises Rejected if the first error is surely real, and else Unsupported."""
+
+    def __init__(self, split: Split, files: dict[str, str], index: HeaderIndex, level: Level) -> None:
+        self._source, self._files, self._index, self._level = split.source, files, index, level
+
+    def device(self, unit: Unit, errors: Sequence[Error]) -> Exception:
+        opens_library = re.search(r"using\s+namespace\s+(?:::)?(?:std|at|c10|torch)\b", self._source.text)
+
+        def is_doubtful(error: Error) -> bool:
+            if IN_HEADER in error.message or _LIBRARY_TYPE.search(error.message):
+                return True
+            if self._names_at(error) & _LIBRARY_SCOPES:
+                return True
+            return any(
+                name in unit.left_out
+                or self._index.could_declare(
+                    name, in_any_scope=bool(opens_library), since=Level.TYPES, up_to=self._upper(unit)
+                )
+                or name.lower().startswith(("cublas", "cudnn"))
+                for name in _named(_UNKNOWN_ON_DEVICE, error)
+            )
+
+        return _verdict(errors, is_doubtful, "device")
+
+    def _upper(self, unit: Unit) -> Level:
+        """The most that the headers left out could have declared."""
+        usual = {"torch/types.h", "torch/extension.h", "torch/torch.h", "ATen/ATen.h", "vector", "iostream", "string"}
+        return self._level if unit.headers_left_out <= usual else Level.CONTEXT
+
+    def host(self, unit: Unit, errors: Sequence[Error]) -> Exception:
+        """The errors must come from a compile with PyTorch's full headers."""
+
+        def is_doubtful(error: Error) -> bool:
+            names = self._names_at(error)
+            if _LAXER_IN_NVCC.search(error.message) or names & (DEVICE_SCOPES | unit.left_out):
+                return True
+            # The device unit has these lines too, and nvcc is the judge of its own words.
+            if any(name.startswith("__") and name not in ("__FILE__", "__LINE__") for name in names):
+                return True
+            if IN_HEADER in error.message and error.file is None:
+                return True
+            unknown = _named(_UNKNOWN_ON_HOST, error)
+            if "is not a member of 'at" in error.message or "is not a member of 'torch" in error.message:
+                return bool(unit.headers_left_out - {"mma.h", "cooperative_groups.h", "cuda_pipeline.h"})
+            return any(self._index.could_declare(name) or name in _LIBRARY_SCOPES for name in unknown) or (
+                bool(unknown and unit.headers_left_out)
+            )
+
+        return _verdict(errors, is_doubtful, "host")
+
+    def _names_at(self, error: Error) -> set[str]:
+        return self._source.names(Source(source_line(self._files, error.file, error.line)).tokens)
+
+
+def _named(pattern: re.Pattern[str], error: Error) -> list[str]:
+    return [name for match in pattern.finditer(error.message) for name in match.groups() if name]
+
+
+def _verdict(errors: Sequence[Error], is_doubtful: Callable[[Error], bool], side: str) -> Exception:
+    if is_doubtful(errors[0]):
+        return Unsupported(f"the {side} unit alone does not compile: {errors[0].message[:200]}")
+    # What follows a doubtful error may only be its echo.
+    return Rejected(*itertools.takewhile(lambda error: not is_doubtful(error), errors[:8]))

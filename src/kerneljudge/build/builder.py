@@ -1,0 +1,156 @@
+"""The supervisor's side of building: the cache, builds that start early, and the one-time set-up."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kerneljudge.build import cache, diagnostics, toolchain
+from kerneljudge.build.compilation import LIBRARY, Outcome, compile_request
+from kerneljudge.build.errors import Aborted, Cancelled, Error
+from kerneljudge.build.groundwork import Groundwork
+from kerneljudge.build.prefetch import static_requests
+from kerneljudge.build.records import Build, BuildPath, BuildRequest
+from kerneljudge.common.errors import UserError
+from kerneljudge.workers.commands import Commands
+from kerneljudge.workers.forkserver import ServerStoppedError
+
+_OUTCOME = "outcome.json"
+_UNCLAIMED_LIMIT = 256
+_TRIM_EVERY_S = 60
+
+
+@dataclass(frozen=True)
+class _Result:
+    outcome: Outcome
+    library: Path | None
+    was_cached: bool
+    wall_s: float
+
+
+class Builder:
+    """Thread-safe. `arch` is like "sm_90"; without one, only C++ can be built."""
+
+    def __init__(self, commands: Commands, *, arch: str | None) -> None:
+        if arch is not None and not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+            raise UserError(f"{arch!r} is not an architecture; --arch takes one such as sm_90")
+        self._commands, self._arch = commands, arch
+        self._limit_bytes = cache.limit_bytes()
+        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._background = ThreadPoolExecutor(64, thread_name_prefix="build")
+        self._prefetched: dict[str, Future[_Result]] = {}
+        self._trimmed_at = -float("inf")
+        self._find_host, self._find_cuda = functools.cache(toolchain.find_host), functools.cache(toolchain.find_cuda)
+        self.support_dir = cache.root() / "support"
+        # A sandbox can only be given a folder that exists.
+        with _cache_errors():
+            self.support_dir.mkdir(parents=True, exist_ok=True)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._background.shutdown(cancel_futures=True)
+
+    def prepare(self, cuda: bool) -> None:
+        with self._groundwork(cuda=cuda) as groundwork:
+            groundwork.prepare()
+
+    def prefetch(self, candidate_source: str) -> None:
+        for request in static_requests(candidate_source):
+            with self._lock:
+                if (key := request.model_dump_json()) not in self._prefetched and not self._closing.is_set():
+                    self._prefetched[key] = self._background.submit(self._build, request)
+                if len(self._prefetched) > _UNCLAIMED_LIMIT:
+                    del self._prefetched[next(iter(self._prefetched))]
+
+    def build(self, request: BuildRequest, candidate_source: str) -> Build:
+        with self._lock:
+            started = self._prefetched.pop(request.model_dump_json(), None)
+        result = started.result() if started else None
+        if result is None or (result.library and not _touched(result.library)):
+            result = self._build(request)
+        outcome = result.outcome
+        message, placed = diagnostics.explain(outcome.errors, request, candidate_source)
+        path: BuildPath = "cached" if result.was_cached else "stock" if outcome.fallback_reason else "fast"
+        return Build(
+            status="compile_error" if outcome.errors else "ok",
+            path=path,
+            library=result.library,
+            kernels=outcome.kernels,
+            message=message,
+            diagnostics=placed,
+            wall_s=result.wall_s,
+            fallback_reason=outcome.fallback_reason,
+        )
+
+    def _build(self, request: BuildRequest) -> _Result:
+        if request.with_cuda and self._arch is None:
+            raise UserError("there is no GPU to build CUDA code for; name an architecture with --arch, such as sm_90")
+        started, was_cached = time.perf_counter(), True
+        with self._groundwork(cuda=request.with_cuda) as groundwork:
+
+            def make(folder: Path) -> None:
+                nonlocal was_cached
+                was_cached = False
+                outcome = compile_request(request, groundwork, self._arch, folder)
+                (folder / _OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")
+
+            if request.kind == "extension":
+                groundwork.prepare()
+            cuda = groundwork.cuda and (groundwork.cuda.identity, self._arch)
+            key = cache.key_of(request.model_dump_json(), groundwork.host.identity, cuda, cache.root(), _own_code())
+            try:
+                with cache.entry("libraries", key, make) as folder:
+                    outcome = Outcome.model_validate_json((folder / _OUTCOME).read_bytes())
+                    library = None if outcome.errors else folder / LIBRARY
+            except Aborted as error:
+                outcome, library = Outcome(errors=(Error(message=str(error)),)), None
+        if not was_cached:
+            self._trim_now_and_then()
+        return _Result(outcome, library, was_cached, time.perf_counter() - started)
+
+    @contextlib.contextmanager
+    def _groundwork(self, *, cuda: bool) -> Iterator[Groundwork]:
+        host = self._find_host()
+        if cuda and not host.torch_has_cuda:
+            raise UserError("the installed PyTorch is for the CPU only; install its CUDA build to compile CUDA code")
+        try:
+            with _cache_errors(), contextlib.ExitStack() as held:
+                yield Groundwork(self._commands, host, self._find_cuda() if cuda else None, self._closing, held)
+        except Cancelled:
+            raise ServerStoppedError("the builder was closed") from None
+
+    def _trim_now_and_then(self) -> None:
+        with self._lock:
+            if time.monotonic() - self._trimmed_at > _TRIM_EVERY_S and not self._closing.is_set():
+                self._trimmed_at = time.monotonic()
+                self._background.submit(cache.trim, self._limit_bytes)
+
+
+def _touched(library: Path) -> bool:
+    """Marks the entry as just used. False if it has been removed."""
+    try:
+        os.utime(library.parent)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _cache_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot use the build cache {cache.root()}: {error.strerror}; see KERNELJUDGE_CACHE") from None
+
+
+@functools.cache
+def _own_code() -> str:
+    """Another version of this package may build the same request differently."""
+    paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
+    return cache.key_of([path.read_bytes() for path in paths])

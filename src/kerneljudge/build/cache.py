@@ -1,0 +1,156 @@
+"""The build cache: folders that appear whole or not at all, under locks that die with their process."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import cache_dir
+
+# Runners may read "support" alone.
+Shelf = Literal["libraries", "headers", "support"]
+_SHELVES: tuple[Shelf, ...] = ("libraries", "headers", "support")
+_DEFAULT_LIMIT_GB = 10
+# Time for the caller to copy a library, and for its runner to load what that links to.
+_GRACE_S = 300
+
+
+def root() -> Path:
+    return cache_dir() / "build"
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("KERNELJUDGE_CACHE_LIMIT_GB") or str(_DEFAULT_LIMIT_GB)
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) >= 0:
+            return int(float(text) * 1e9)
+    raise UserError(f"KERNELJUDGE_CACHE_LIMIT_GB must be a number of gigabytes, not {text!r}")
+
+
+def size_bytes() -> int:
+    return _size(root())
+
+
+def clear() -> int:
+    """Remove all that no running build is using. Gives the bytes freed."""
+    return trim(0, grace_s=0)
+
+
+def trim(limit: int, *, grace_s: float = _GRACE_S) -> int:
+    """Remove what killed builds left, then the entries unused for longest until the rest fits. Gives the bytes freed."""
+    freed = sum(map(_remove, list(root().glob("scratch/*"))))
+    entries = sorted(
+        (_used_at(entry), _size(entry), entry) for shelf in _SHELVES for entry in root().glob(f"{shelf}/*")
+    )
+    excess = sum(size for _, size, _ in entries) - limit
+    for used_at, _, entry in entries:
+        if excess > 0 and time.time() - used_at >= grace_s:
+            removed = _remove(entry)
+            excess, freed = excess - removed, freed + removed
+    return freed
+
+
+@contextlib.contextmanager
+def entry(shelf: Shelf, key: str, make: Callable[[Path], None]) -> Iterator[Path]:
+    """The entry's folder, kept from removal meanwhile. If it is missing, one caller's `make` fills an empty folder."""
+    folder = root() / shelf / key
+    with contextlib.ExitStack() as stack:
+        if not _hold(stack, folder):
+            # One of 4,096 locks a shelf, so that their files need never be removed.
+            with _locked(root() / "locks" / f"{shelf}-{key[-3:]}"):
+                if not _hold(stack, folder):
+                    made = stack.enter_context(scratch())
+                    make(made)
+                    folder.parent.mkdir(exist_ok=True)
+                    made.rename(folder)
+        with contextlib.suppress(OSError):
+            os.utime(folder)
+        yield folder
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """An empty folder, on the cache's file system."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            folder = root() / "scratch" / secrets.token_hex(8)
+            folder.mkdir(parents=True)
+            if _hold(stack, folder):
+                break
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+@contextlib.contextmanager
+def core(cancelled: Callable[[], bool]) -> Iterator[None]:
+    """One of as many turns as there are cores, shared by all processes that use this cache."""
+    cores = len(os.sched_getaffinity(0))
+    while not cancelled():
+        for number in range(cores):
+            with _locked(root() / "locks" / f"core-{number}", wait=False) as got:
+                if got:
+                    yield
+                    return
+        time.sleep(0.01)
+    yield
+
+
+@contextlib.contextmanager
+def _locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
+def _hold(stack: contextlib.ExitStack, folder: Path, mode: int = fcntl.LOCK_SH) -> bool:
+    """Lock a folder until the stack closes. False if it is gone, or was removed while we waited."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, mode)
+        return os.path.samestat(os.fstat(descriptor), folder.stat())
+    except (FileNotFoundError, NotADirectoryError, BlockingIOError):
+        return False
+
+
+def _remove(folder: Path) -> int:
+    with contextlib.ExitStack() as stack:
+        if not _hold(stack, folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return 0
+        size = _size(folder)
+        # Moved first, so that being killed now leaves no half of an entry.
+        (root() / "scratch").mkdir(exist_ok=True)
+        shutil.rmtree(folder.rename(root() / "scratch" / secrets.token_hex(8)), ignore_errors=True)
+        return size
+
+
+def _used_at(folder: Path) -> float:
+    try:
+        return folder.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_size
+    return total

@@ -1,0 +1,168 @@
+"""The one-time set-up. Each piece is a cache entry, made when a build first needs it."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kerneljudge.build import cache
+from kerneljudge.build.errors import Aborted, read_errors
+from kerneljudge.build.flags import header_flags, nvcc_command, torch_libraries
+from kerneljudge.build.header_index import PROBE, HeaderIndex, read_index
+from kerneljudge.build.steps import Step, Steps
+from kerneljudge.build.toolchain import NATIVE, Cuda, Host
+from kerneljudge.common.errors import UserError
+from kerneljudge.workers.commands import Commands
+
+# Raise it when what a piece holds changes, other than through native/ or its command.
+_FORMAT = 1
+# Errors are placed where a macro is used, collecting garbage only wastes time, and Ubuntu's fortified C library
+# would tie a precompiled header to one level of optimisation.
+PRECOMPILED_FLAGS = (
+    "-fPIC", "-w", "-ftrack-macro-expansion=0", "-U_FORTIFY_SOURCE", "--param", "ggc-min-heapsize=1000000",
+)  # fmt: skip
+TORCH_SYMBOL = r"_Z(?:T[VIS]|GVZ|Z)?NK?(?:2at|3c10|5torch|6caffe2)\w+"
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    """The pieces that one build uses; they stay in the cache until `held` closes."""
+
+    commands: Commands
+    host: Host
+    cuda: Cuda | None
+    # Not the build's own: a piece that has been started is of use to the next build.
+    closing: threading.Event
+    held: contextlib.ExitStack
+
+    def prepare(self) -> None:
+        """All the usual pieces, at once and the slowest first."""
+        pieces: list[Callable[[], object]] = [self.full_header, self.bridge, self.slim_header, self.torch_exports]
+        if self.cuda:
+            pieces += [self.header_index, self.cuda_bridge]
+        if self.host.is_gcc:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                list(pool.map(lambda piece: piece(), pieces))
+
+    def full_header(self) -> Path:
+        return self._precompiled("full", "#include <torch/extension.h>\n", [f"-std=c++{self.host.standard}"])
+
+    def slim_header(self, standard: int | None = None, target: Sequence[str] = ()) -> Path:
+        flags = [f"-std=c++{standard or self.host.standard}", *target]
+        processor = _processor() if any(flag.endswith("=native") for flag in target) else ""
+        return self._precompiled("slim", _native("slim.h"), flags, _native("binding.h"), _native("bridge.h"), processor)
+
+    def _precompiled(self, name: str, text: str, flags: Sequence[str], *inputs: str) -> Path:
+        argv = [*self._cxx(), "-O2", *flags, f"-I{NATIVE}", "-x", "c++-header", "header.h", "-o", "header.h.gch"]
+        return self._made("headers", name, argv, {"header.h": text}, ["header.h", "header.h.gch"], inputs) / "header.h"
+
+    def bridge(self) -> Path:
+        """Linking to it stands for linking to PyTorch's libraries, whose symbols take the linker long to read."""
+        flags = ["-O1", "-fvisibility-inlines-hidden", *torch_libraries(self.host, cuda=False)]
+        return self._library("bridge", flags, _native("bridge.h"))
+
+    def cuda_bridge(self) -> Path:
+        assert self.cuda is not None
+        folders = [*(f"-I{folder}" for folder in self.cuda.include_dirs), *self.cuda_library_flags()]
+        flags = ["-O2", *folders, *torch_libraries(self.host, cuda=True), "-lcudart"]
+        return self._library("cuda_bridge", flags, self.cuda.identity)
+
+    def _library(self, name: str, flags: Sequence[str], *inputs: str) -> Path:
+        source, library = f"{name}.cpp", "library.so"
+        argv = [*self._cxx(), f"-std=c++{self.host.standard}", f"-I{NATIVE}", "-shared", source, "-o", library]
+        argv += ["-Wl,--no-as-needed", f"-Wl,-rpath,{self.host.torch / 'lib'}", *flags]
+        return self._made("support", name, argv, {source: _native(source)}, [library], inputs) / library
+
+    def cuda_library_flags(self) -> list[str]:
+        """The pip packages have libcublas.so.13, say, but not the libcublas.so that -lcublas looks for."""
+        assert self.cuda is not None
+        folders = self.cuda.library_dirs
+
+        def link(made: Path) -> None:
+            for library in (library for folder in folders for library in sorted(folder.glob("lib*.so.*"))):
+                with contextlib.suppress(FileExistsError):
+                    (made / (library.name.partition(".so")[0] + ".so")).symlink_to(library)
+
+        links = self._entry("support", "links", link, self.cuda.identity, folders)
+        return [f"-L{folders[0]}", f"-L{links}", *(f"-Wl,-rpath,{folder}" for folder in folders)]
+
+    def header_index(self) -> HeaderIndex:
+        assert self.cuda is not None
+        argv = [*nvcc_command(self.host, self.cuda), *header_flags(self.host, self.cuda)]
+        argv += [f"-std=c++{self.host.standard}", "-E", "-Xcompiler", "-dD", "probe.cu", "-o", "probe.ii"]
+
+        def make(made: Path) -> None:
+            with self._run("index of headers", argv, {"probe.cu": PROBE}) as step:
+                (made / "index.json").write_text(read_index(step.text("probe.ii")).model_dump_json(), encoding="utf-8")
+
+        return _load_index(self._entry("headers", "index", make, argv, PROBE, self.cuda.identity) / "index.json")
+
+    def torch_exports(self) -> frozenset[str]:
+        libraries = sorted(path for name in ("c10", "torch") for path in self.host.torch.glob(f"lib/lib{name}*.so"))
+        argv = ["sh", "-c", 'nm --dynamic --defined-only "$@" > symbols', "sh", *map(str, libraries)]
+
+        def make(made: Path) -> None:
+            with self._run("list of symbols", argv, {}) as step:
+                (made / "symbols").write_text(" ".join(re.findall(rf" ({TORCH_SYMBOL})", step.text("symbols"))))
+
+        return _load_words(self._entry("headers", "exports", make, argv, TORCH_SYMBOL) / "symbols")
+
+    def _cxx(self) -> list[str]:
+        return [str(self.host.cxx), *header_flags(self.host, None), *PRECOMPILED_FLAGS]
+
+    def _made(
+        self,
+        shelf: cache.Shelf,
+        name: str,
+        argv: Sequence[str],
+        files: Mapping[str, str],
+        results: Sequence[str],
+        inputs: Sequence[str],
+    ) -> Path:
+        def make(made: Path) -> None:
+            with self._run(name, argv, files) as step:
+                for result in results:
+                    (step.folder / result).rename(made / result)
+
+        return self._entry(shelf, name, make, argv, files, inputs)
+
+    def _entry(self, shelf: cache.Shelf, name: str, make: Callable[[Path], None], *inputs: object) -> Path:
+        key = f"{name}-{cache.key_of(_FORMAT, self.host.identity, inputs)}"
+        return self.held.enter_context(cache.entry(shelf, key, make))
+
+    @contextlib.contextmanager
+    def _run(self, name: str, argv: Sequence[str], files: Mapping[str, str]) -> Iterator[Step]:
+        with cache.scratch() as workspace:
+            steps = Steps(self.commands, workspace, self.closing)
+            try:
+                step = steps.run(argv, files=files, readable=[cache.root() / "support"])
+            except Aborted as error:
+                raise UserError(f"the one-time set-up ({name}) failed: {error}") from None
+            if not step.ok:
+                raise UserError(f"the one-time set-up ({name}) failed: {read_errors(step.output, {})[0].message}")
+            yield step
+
+
+def _native(name: str) -> str:
+    return (NATIVE / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _processor() -> str:
+    """What -march=native means here; a cache may be shared between machines."""
+    return "".join(re.findall(r"(?m)^(?:model name|flags|Features).*", Path("/proc/cpuinfo").read_text())[:2])
+
+
+@functools.lru_cache(maxsize=2)
+def _load_index(path: Path) -> HeaderIndex:
+    return HeaderIndex.model_validate_json(path.read_bytes())
+
+
+@functools.lru_cache(maxsize=2)
+def _load_words(path: Path) -> frozenset[str]:
+    return frozenset(path.read_text().split())

@@ -1,0 +1,105 @@
+"""What PyTorch's real headers give a .cu file, read once from nvcc's own preprocessor."""
+
+import re
+from collections.abc import Iterable
+from enum import IntEnum
+
+from kerneljudge.common.records import Record
+
+_SEPARATOR = "kerneljudge_next_level"
+PROBE = f"""#include <cstdint>
+{_SEPARATOR}
+#include <torch/types.h>
+#include <cuda.h>
+{_SEPARATOR}
+#include <torch/extension.h>
+{_SEPARATOR}
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAGuard.h>
+"""
+
+IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
+_DIRECTIVE = re.compile(r"^#.*", re.MULTILINE)
+_LITERAL = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
+# Braces whose contents stay in the scope around them.
+_OPEN_SCOPE = re.compile(r'(?:extern\s*"C(?:\+\+)?"|\benum\b(?!\s+class)[^;{}()]*|\binline\s+namespace\s+\w+)\s*$')
+_PARAMETERS = re.compile(r"\((?!\s*\*)[^()]*\)|\btemplate\s*<[^<>]*>")
+
+
+class Level(IntEnum):
+    """Each includes those before it."""
+
+    NVCC = 0
+    TYPES = 1
+    EXTENSION = 2
+    CONTEXT = 3
+
+
+class Section(Record):
+    headers: frozenset[str]
+    macros: dict[str, str]
+    # Too many rather than too few: all that could be declared in the global scope.
+    global_names: frozenset[str]
+    identifiers: frozenset[str]
+
+
+class HeaderIndex(Record):
+    sections: tuple[Section, ...]
+
+    def includes(self, header: str, level: Level) -> bool:
+        return any(header.rpartition("/")[2] in section.headers for section in self.sections[: level + 1])
+
+    def definitions(self, names: Iterable[str], level: Level) -> list[str]:
+        """Those names that PyTorch's headers make macros, with the macros that these use, as directives."""
+        found: dict[str, str] = {}
+        unread = sorted(names)
+        for name in unread:
+            for section in self.sections[Level.TYPES : level + 1]:
+                if name in section.macros and name not in found and name not in self.sections[Level.NVCC].macros:
+                    found[name] = section.macros[name]
+                    unread += IDENTIFIER.findall(found[name])
+        return [f"#ifndef {name}\n#define {name}{rest}\n#endif" for name, rest in found.items()]
+
+    def could_declare(
+        self, name: str, *, in_any_scope: bool = False, since: Level = Level.NVCC, up_to: Level = Level.CONTEXT
+    ) -> bool:
+        return any(
+            name in section.macros or name in (section.identifiers if in_any_scope else section.global_names)
+            for section in self.sections[since : up_to + 1]
+        )
+
+
+def read_index(preprocessed: str) -> HeaderIndex:
+    """From PROBE, preprocessed with its macro definitions left in."""
+    return HeaderIndex(sections=tuple(map(_section, preprocessed.split(_SEPARATOR))))
+
+
+def _section(text: str) -> Section:
+    headers, macros = set(), {}
+    for directive in _DIRECTIVE.findall(text):
+        if directive.endswith(('" 1', '" 1 3', '" 1 3 4')):
+            headers.add(directive.rpartition('"')[0].rpartition("/")[2])
+        elif defined := re.match(r"#(define|undef) (\w+)(.*)", directive):
+            macros[defined[2]] = defined[3]
+            if defined[1] == "undef":
+                del macros[defined[2]]
+    code = _LITERAL.sub(lambda literal: literal[0] if literal[0] in ('"C"', '"C++"') else "0", _DIRECTIVE.sub("", text))
+    return Section(
+        headers=frozenset(headers),
+        macros=macros,
+        global_names=frozenset(IDENTIFIER.findall(_PARAMETERS.sub(" ", _global_scope(code)))),
+        identifiers=frozenset(IDENTIFIER.findall(code)),
+    )
+
+
+def _global_scope(code: str) -> str:
+    parts = re.split(r"([{}])", code)
+    kept, depth = [], 0
+    for text, brace in zip(parts[::2], parts[1::2], strict=False):
+        if depth == 0:
+            kept.append(text)
+        if brace == "}":
+            depth = max(depth - 1, 0)
+        elif depth or not _OPEN_SCOPE.search(text[-200:]):
+            depth += 1
+    return " ".join([*kept, parts[-1]])

@@ -1,0 +1,97 @@
+"""g++ on one unit of host code, in three ways.
+
+`check` only parses it, after PyTorch's full precompiled header. That takes a tenth of a second, and decides what
+PyTorch would accept. `slim` makes the code, with the few headers that it needs. `full` makes it with them all.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kerneljudge.build.errors import Error, Unsupported, read_errors
+from kerneljudge.build.flags import SOURCES, Flags, HostFlags
+from kerneljudge.build.groundwork import PRECOMPILED_FLAGS, TORCH_SYMBOL, Groundwork
+from kerneljudge.build.records import BuildRequest
+from kerneljudge.build.steps import Step, Steps
+from kerneljudge.build.toolchain import NATIVE
+
+MAX_ERRORS = 4
+_END = "kerneljudge: the end"
+# The precompiled headers were made with -O2, and g++ only takes them if these macros agree.
+_AS_IF_OPTIMISED = ("-D__OPTIMIZE__", "-U__NO_INLINE__")
+_NOT_OPTIMISED = ("#undef __OPTIMIZE__", "#define __NO_INLINE__ 1")
+_CALLED_TORCH = re.compile(rf"\b({TORCH_SYMBOL})@(?:PLT|GOT)|\bbl?\t({TORCH_SYMBOL})")
+_DEFINED = re.compile(r"^(\w+):|^\t\.(?:set|comm)\t(\w+)", re.MULTILINE)
+# PyTorch declares these for every type and defines them for some; the others fail to load in its own build too.
+_FOR_ANY_TYPE = re.compile(r"_ZNK2at(?:10TensorBase|6Tensor)\d+(?:(?:const_|mutable_)?data_ptr|item)I")
+
+
+@dataclass(frozen=True)
+class HostCompiler:
+    request: BuildRequest
+    flags: Flags
+    groundwork: Groundwork
+    file: str
+    text: str
+    extra: HostFlags
+    prelude: Sequence[str] = ()
+    include_dirs: Sequence[str] = ()
+
+    @property
+    def check_sees_the_same(self) -> bool:
+        """`check` can't take every flag, and the source could test for the macros of those that it drops."""
+        if self.extra.standard != self.groundwork.host.standard:
+            return False
+        tested = r"(?m)^\s*#\s*(?:el)?if.*\b(?:_OPENMP|__(?!CUDA|cplusplus)\w+)"
+        return not (self.extra.target and any(re.search(tested, text) for text in self.request.files.values()))
+
+    def check(self, steps: Steps) -> list[Error]:
+        # Errors at the end stop g++ before it instantiates the headers' templates, which takes ten seconds.
+        ending = "\n\n" + f'static_assert(false, "{_END}");' * (MAX_ERRORS + 1)
+        options = ["-O2", f"-std=c++{self.groundwork.host.standard}", "-fsyntax-only"]
+        step = self._run(steps, self.groundwork.full_header(), options, (), ending)
+        errors = read_errors(step.output, self.request.files)
+        return [error for error in errors if _END not in error.message]
+
+    def slim(self, steps: Steps, prelude: Sequence[str]) -> str:
+        """The assembly, or Unsupported."""
+        header = self.groundwork.slim_header(self.extra.standard, self.extra.target)
+        step = self._run(steps, header, [*self._options(), f"-I{NATIVE / 'shadow'}"], prelude)
+        if not step.ok:
+            cause = read_errors(step.output, self.request.files)[0].message[:200]
+            raise Unsupported(f"{self.file} needs PyTorch's full headers: {cause}")
+        assembly = step.text("unit.s")
+        used = {name for found in _CALLED_TORCH.findall(assembly) for name in found if name}
+        used -= {name for found in _DEFINED.findall(assembly) for name in found}
+        # A header that we left out may have defined it.
+        for symbol in sorted(used - self.groundwork.torch_exports()):
+            if not _FOR_ANY_TYPE.match(symbol):
+                raise Unsupported(f"{self.file} needs PyTorch's full headers to define {symbol[:200]}")
+        return assembly
+
+    def full(self, steps: Steps) -> Step:
+        """Leaves unit.s."""
+        return self._run(steps, self.groundwork.full_header(), self._options(), ())
+
+    def _options(self) -> list[str]:
+        levels = () if self.extra.optimises else _AS_IF_OPTIMISED
+        return [f"-std=c++{self.extra.standard}", *self.extra.target, *self.extra.tuning, *levels, "-S", "-o", "unit.s"]
+
+    def _run(
+        self, steps: Steps, header: Path, options: Sequence[str], prelude: Sequence[str], ending: str = ""
+    ) -> Step:
+        lines = [*(() if self.extra.optimises else _NOT_OPTIMISED), *self.prelude, *prelude]
+        text = "\n".join([*lines, f'#line 1 "{self.file}"', self.text + ending])
+        argv = [
+            self.groundwork.host.cxx,
+            *options,
+            *self.flags.common,
+            *self.include_dirs,
+            *self.extra.preprocessor,
+            *PRECOMPILED_FLAGS,
+            *("-iquote", str(Path(SOURCES, self.file).parent)),
+            *(f"-fmax-errors={MAX_ERRORS}", "-fno-diagnostics-show-caret", "-fdiagnostics-column-unit=byte"),
+            *("-include", header, "unit.cpp"),
+        ]
+        return steps.run(argv, files={"unit.cpp": text}, readable=[header.parent])

@@ -1,0 +1,59 @@
+// Registers and launches kernels through the calls that nvcc's own host stubs make.
+#include <cuda_runtime_api.h>
+#include <cxxabi.h>
+
+// registration.py writes these tables, each ended by a row of zeros.
+struct Kernel {
+  const char* stub;
+  const void** slot;
+  char* name;
+};
+
+struct Variable {
+  char* shadow;
+  char* name;
+  size_t size;
+  size_t constant;
+};
+
+struct Module {
+  void* fatbin_wrapper;
+  const Kernel* kernels;
+  const Variable* variables;
+  void* dso_handle;
+};
+
+extern "C" {
+
+void** __cudaRegisterFatBinary(void* wrapper);
+void __cudaRegisterFatBinaryEnd(void** handle);
+void __cudaUnregisterFatBinary(void** handle);
+void __cudaRegisterFunction(void** handle, const char* stub, char*, const char* name, int thread_limit, uint3*, uint3*,
+                            dim3*, dim3*, int*);
+void __cudaRegisterVar(void** handle, char* shadow, char*, const char* name, int external, size_t size, int constant,
+                       int global);
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, void* stream);
+
+void kerneljudge_register(const Module* module) {
+  void** handle = __cudaRegisterFatBinary(module->fatbin_wrapper);
+  for (const Kernel* kernel = module->kernels; kernel->stub; ++kernel) {
+    *kernel->slot = kernel->stub;
+    __cudaRegisterFunction(handle, kernel->stub, kernel->name, kernel->name, -1, 0, 0, 0, 0, 0);
+  }
+  for (const Variable* variable = module->variables; variable->shadow; ++variable) {
+    __cudaRegisterVar(handle, variable->shadow, variable->name, variable->name, 0, variable->size, variable->constant, 0);
+  }
+  __cudaRegisterFatBinaryEnd(handle);
+  abi::__cxa_atexit([](void* handle) { __cudaUnregisterFatBinary(static_cast<void**>(handle)); }, handle,
+                    module->dso_handle);
+}
+
+void kerneljudge_launch(void* const* kernel, void** arguments) {
+  dim3 grid, block;
+  size_t shared;
+  cudaStream_t stream;
+  if (__cudaPopCallConfiguration(&grid, &block, &shared, &stream) == cudaSuccess) {
+    cudaLaunchKernel(*kernel, grid, block, arguments, shared, stream);
+  }
+}
+}

@@ -1,0 +1,212 @@
+"""One source file to one object: on the fast path where that is sure to give PyTorch's outcome, else as PyTorch does."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kerneljudge.build import preludes, registration
+from kerneljudge.build.blame import Blame
+from kerneljudge.build.calls import CUDA_SUFFIXES
+from kerneljudge.build.errors import Cancelled, Error, Rejected, Unsupported, read_errors
+from kerneljudge.build.flags import SOURCES, Flags
+from kerneljudge.build.groundwork import Groundwork
+from kerneljudge.build.header_index import HeaderIndex, Level
+from kerneljudge.build.host_compiler import MAX_ERRORS, HostCompiler
+from kerneljudge.build.lexer import Source
+from kerneljudge.build.records import BuildRequest
+from kerneljudge.build.split.includes import SIZE_LIMIT_CHARACTERS, with_local_headers
+from kerneljudge.build.split.units import Split, Unit
+from kerneljudge.build.steps import Step, Steps
+
+_EXTENSION_HEADERS = frozenset({"torch/extension.h", "torch/torch.h"})
+_TORCH_FOLDERS = ("torch/", "ATen/", "c10/", "pybind11/")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    object_file: Path
+    kernels: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class SourceCompiler:
+    request: BuildRequest
+    flags: Flags
+    groundwork: Groundwork
+    pool: Executor
+    file: str
+    # For steps that may still find errors worth reporting, and for those that are pointless after any error.
+    quick: Steps
+    slow: Steps
+    failed: threading.Event
+    # Why the build left the fast path, shared by its sources.
+    reasons: list[str]
+
+    def compile(self) -> Compiled:
+        attempt = replace(self, quick=self.quick.cancellable(), slow=self.slow.cancellable())
+        try:
+            if not self.groundwork.host.is_gcc:
+                raise Unsupported("the C++ compiler is not g++")
+            return attempt._cuda() if self._is_cuda else attempt._cpp()
+        except Unsupported as error:
+            reason = str(error)
+        finally:
+            attempt.quick.cancel.set()
+            attempt.slow.cancel.set()
+        if self.failed.is_set():
+            raise Cancelled
+        self.reasons.append(reason)
+        return self._as_pytorch()
+
+    @property
+    def _is_cuda(self) -> bool:
+        return self.request.with_cuda and self.file.endswith(CUDA_SUFFIXES)
+
+    def _as_pytorch(self) -> Compiled:
+        command = [*self.flags.nvcc(), "--keep"] if self._is_cuda else [*self.flags.cxx(), f"-fmax-errors={MAX_ERRORS}"]
+        step = self.slow.run([*command, "-c", f"{SOURCES}/{self.file}", "-o", "unit.o"])
+        if not step.ok:
+            raise Rejected(*self._errors(step))
+        kernels = registration.device_symbols(self.slow, step).kernel_names() if self._is_cuda else set()
+        return Compiled(step.folder / "unit.o", kernels)
+
+    def _cpp(self) -> Compiled:
+        texts = [
+            text for name, text in self.request.files.items() if name == self.file or name not in self.request.sources
+        ]
+        if sum(map(len, texts)) > SIZE_LIMIT_CHARACTERS:
+            raise Unsupported("the source is too large")
+        source, everything = Source(self.request.files[self.file]), Source("\n".join(texts))
+        if not _includes_torch(everything):
+            return self._as_pytorch()
+        if not source.opening_headers() & _EXTENSION_HEADERS or self.file.endswith(CUDA_SUFFIXES):
+            raise Unsupported(f"{self.file} does not start by including <torch/extension.h>")
+        host = HostCompiler(self.request, self.flags, self.groundwork, self.file, source.text, self.flags.for_cpp())
+        names = everything.names(everything.tokens)
+        prelude = preludes.slim_prelude(self.groundwork.host.torch, names, lambda _: True, extension=True)
+        assembly = self._host_code(host, prelude, lambda errors: Rejected(*errors), has_extension=True)
+        return Compiled(self._assemble(assembly))
+
+    def _cuda(self) -> Compiled:
+        source = with_local_headers(self.request, self.file)
+        if not _includes_torch(source):
+            return self._as_pytorch()
+        extra, split = self.flags.for_cuda_host(), Split(source, self.file)
+        index = self.groundwork.header_index()
+        level = _level(source, index)
+        blame = Blame(split, self.request.files, index, level)
+
+        def device_code(instances: list[str]) -> tuple[Step, registration.Symbols]:
+            unit = split.device(instances)
+            return self._device_code(unit, preludes.device_prelude(unit.names, index, level), blame)
+
+        def has(header: str) -> bool:
+            return index.includes(header, level)
+
+        # Templates wait for the host unit, which tells which of their instances are used.
+        early = None if split.has_kernel_templates else self.pool.submit(device_code, [])
+        unit, cuda, has_extension = split.host(), self.groundwork.cuda, level >= Level.EXTENSION
+        assert cuda is not None
+        host = HostCompiler(
+            *(self.request, self.flags, self.groundwork, self.file, unit.text, extra),
+            prelude=preludes.cuda_host_prelude(unit.names, has),
+            include_dirs=["-isystem", str(cuda.home / "include/cccl")],
+        )
+        prelude = preludes.slim_prelude(self.groundwork.host.torch, unit.names, has, extension=has_extension)
+        try:
+            assembly = self._host_code(host, prelude, partial(blame.host, unit), has_extension=has_extension)
+            if "kerneljudge_device_only" in assembly:
+                raise Unsupported("host code calls a __device__ function")
+        except (Rejected, Unsupported, Cancelled) as failure:
+            raise _with_device_errors(failure, early) from None
+        on_host = registration.host_symbols(self.slow, assembly)
+        device, on_device = early.result() if early else device_code(registration.instances(on_host))
+        tables = registration.tables(on_host, on_device, f"../{device.folder.name}/unit.fatbin")
+        return Compiled(self._assemble(assembly + tables), on_device.kernel_names())
+
+    def _host_code(
+        self, host: HostCompiler, prelude: list[str], judge: Callable[[list[Error]], Exception], *, has_extension: bool
+    ) -> str:
+        """The assembly."""
+        checking = self.pool.submit(host.check, self.quick)
+        slim = self.pool.submit(host.slim, self.slow, prelude)
+        if errors := checking.result():
+            # Where the check saw more headers or fewer flags than PyTorch would, it takes a second opinion.
+            if not (has_extension and host.check_sees_the_same):
+                with contextlib.suppress(Unsupported):
+                    slim.result()
+                    errors = []
+                if not errors or not host.check_sees_the_same:
+                    raise Unsupported(f"{self.file} does not compile after <torch/extension.h>")
+            raise self._noted(judge(errors))
+        try:
+            return slim.result()
+        except Unsupported as reason:
+            if not has_extension:
+                raise
+            self.reasons.append(str(reason))
+            if not (step := host.full(self.slow)).ok:
+                raise self._noted(judge(self._errors(step))) from None
+            return step.text("unit.s")
+
+    def _device_code(self, unit: Unit, prelude: list[str], blame: Blame) -> tuple[Step, registration.Symbols]:
+        text = "\n".join([*prelude, f'#line 1 "{self.file}"', unit.text])
+        argv = [*self.flags.nvcc(), "--keep", "-fatbin", "unit.cu", "-o", "unit.fatbin"]
+        step = self.quick.run(argv, files={"unit.cu": text})
+        if not step.ok:
+            failure = self._noted(blame.device(unit, self._errors(step)))
+            self.slow.cancel.set()
+            raise failure
+        return step, registration.device_symbols(self.quick, step)
+
+    def _assemble(self, assembly: str) -> Path:
+        step = self.slow.run([self.groundwork.host.cxx, "-c", "unit.s", "-o", "unit.o"], files={"unit.s": assembly})
+        if not step.ok:
+            raise Unsupported(f"the host unit does not assemble: {self._errors(step)[0].message[:200]}")
+        return step.folder / "unit.o"
+
+    def _errors(self, step: Step) -> list[Error]:
+        return read_errors(step.output, self.request.files)
+
+    def _noted(self, failure: Exception) -> Exception:
+        if isinstance(failure, Rejected):
+            self.failed.set()
+        return failure
+
+
+def _includes_torch(source: Source) -> bool:
+    return any(header.startswith(_TORCH_FOLDERS) for header in source.headers)
+
+
+def _level(source: Source, index: HeaderIndex) -> Level:
+    """How much of PyTorch a .cu file sees. Its own macros must not be able to change that."""
+    if not source.opening_headers() & {"torch/types.h", *_EXTENSION_HEADERS}:
+        raise Unsupported("the CUDA source does not start by including <torch/types.h> or <torch/extension.h>")
+    seen, macros, depth = {"torch/types.h", "ATen/ATen.h"}, set(), 0
+    for directive in source.directives:
+        depth += directive.kind.startswith("if") - (directive.kind == "endif")
+        macros |= {directive.macro} if directive.macro else set()
+        if (header := directive.header or "").startswith(_TORCH_FOLDERS) and header not in seen:
+            seen.add(header)
+            if depth and header in _EXTENSION_HEADERS:
+                raise Unsupported(f"<{header}> is included under a condition")
+            if clash := [
+                name for name in macros if index.could_declare(name, in_any_scope=True, since=Level.EXTENSION)
+            ]:
+                raise Unsupported(f"the macro {min(clash)} is defined before <{header}>, which may use that name")
+    if not seen & _EXTENSION_HEADERS:
+        return Level.TYPES
+    return Level.CONTEXT if "ATen/cuda/CUDAContext.h" in seen else Level.EXTENSION
+
+
+def _with_device_errors(failure: Exception, device: Future[Any] | None) -> BaseException:
+    """The host's failure, unless the device unit has errors to add or is what stopped it."""
+    other = device.exception() if device else None
+    if isinstance(other, Rejected):
+        return Rejected(*other.errors, *(failure.errors if isinstance(failure, Rejected) else ()))
+    return other if other and isinstance(failure, Cancelled) else failure
