@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kerneljudge.problems.needs import provide_single_rank
 from kerneljudge.problems.popcorn import PopcornHelper
 from kerneljudge.problems.seeds import seed_everything
 
@@ -23,6 +24,7 @@ class LoadedProblem:
         self.helper = PopcornHelper()
         self._module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
         vars(self._module)["popcorn_pri"] = self.helper
+        provide_single_rank()
         # What a problem draws as it loads must be the same in every process.
         seed_everything(0)
         self.run(source, PROBLEM_FILE)

@@ -1,0 +1,191 @@
+"""Experiments on a reference, inside its referee, that show whether a verdict on it can mean anything."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kerneljudge.judge.checking import Checker, real_tensors
+from kerneljudge.judge.failures import explain
+from kerneljudge.judge.flaws import Audit, Flaw, FlawKind
+from kerneljudge.judge.probe import Probe, Subject
+from kerneljudge.judge.reference import Case, Reference, UnusableError
+from kerneljudge.judge.truth import nudged_results
+from kerneljudge.problems.inputs import Draw, holds_whole_numbers
+from kerneljudge.problems.seeds import derive
+from kerneljudge.problems.trees import map_tensors, size_bytes, tensors
+from kerneljudge.problems.variations import Variation
+
+# A result is unstable where rounding moves more than this share of it by more than this part of its scale.
+_UNSTABLE_SHARE, _UNSTABLE_MOVE = 0.05, 0.01
+_UNSTABLE_UNITS = 32
+# One empty launch, and the wait for it, take about half of this.
+_SHORTEST_CALL_US = 20
+# A few operators on so little data spend their time in Python, which may take longer than that.
+_TINY_BYTES, _SHORTEST_TINY_CALL_US = 16 << 10, 100
+_TIMED_CALLS, _CLEARLY_LONG_US = 30, 5000
+_JITTERED_DRAWS = 3
+_NAMES_SHOWN = 6
+
+
+class Auditor:
+    def __init__(self, reference: Reference, seed: int, budget_s: float, report_progress: Callable[[], None]) -> None:
+        self._reference, self._seed, self._report_progress = reference, seed, report_progress
+        self._deadline = time.monotonic() + budget_s
+        self._device = reference.hardware.device
+        self._flaws: list[Flaw] = []
+        self._notes: list[str] = []
+
+    def run(self) -> Audit:
+        try:
+            self._base = self._first_case()
+        except Exception as error:
+            kind = FlawKind.NON_FINITE if isinstance(error, UnusableError) else FlawKind.REFERENCE_FAILS
+            self._flag(kind, f"On some inputs: {explain(error, self._reference.folder)}")
+        else:
+            self._examine()
+        return Audit(flaws=tuple(self._flaws), notes=tuple(self._notes))
+
+    def _first_case(self) -> Case:
+        """With the noise on constant weights that verdicts use, unless the reference can't bear it."""
+        reference, draw = self._reference, Draw(derive(self._seed, "audit"))
+        reference.choose_home(lean=False)
+        with self._attempt():
+            reference.construct(self._seed, perturb=True)
+            return reference.case(draw)
+        reference.construct(self._seed, perturb=False)
+        return reference.case(draw)
+
+    def _examine(self) -> None:
+        self._probe = Probe(self._reference, self._base)
+        self._written = self._probe.written
+        if names := [name for name, value in self._written.items() if not value.double().isfinite().all()]:
+            self._flag(FlawKind.NON_FINITE, f"NaN or infinities stand in {_listing(names)}.")
+        self._measure_work()
+        if self._is_repeatable() and not self._is_constant() and self._is_stable():
+            self._try_other_shapes()
+            self._find_ignored()
+
+    def _measure_work(self) -> None:
+        hardware, call_us = self._reference.hardware, math.inf
+        model = self._reference.snapshot(self._base.model)
+        for number in range(_TIMED_CALLS):
+            arguments = map_tensors(lambda tensor: tensor.to(self._device, copy=True), self._base.inputs)
+            with torch.no_grad():
+                hardware.wake()
+                start = time.perf_counter_ns()
+                model(*arguments)
+                hardware.synchronize()
+                call_us = min(call_us, (time.perf_counter_ns() - start) / 1000)
+            # On a busy machine, one long call proves nothing.
+            if number and call_us > _CLEARLY_LONG_US:
+                break
+        data_bytes = size_bytes([self._base.inputs, self._base.results, self._reference.weights(self._base)])
+        if call_us < (_SHORTEST_TINY_CALL_US if data_bytes < _TINY_BYTES else _SHORTEST_CALL_US):
+            message = f"A call takes {call_us:.0f} µs on {data_bytes:,} bytes, so a timing would measure overhead."
+            self._flag(FlawKind.TOO_LITTLE_WORK, message)
+
+    def _is_repeatable(self) -> bool:
+        with self._attempt():
+            if Checker(self._reference, "strict").check(self._base, self._probe.rerun()).passed:
+                return True
+        self._flag(FlawKind.UNSTABLE, "Two calls with the same inputs, weights and PyTorch seed disagree.")
+        return False
+
+    def _is_constant(self) -> bool:
+        unmoved, compared = set(self._written), False
+        for draw in self._other_draws():
+            with self._attempt():
+                unmoved &= self._probe.unmoved(self._reference.case(draw).results)
+                compared = True
+            if not unmoved:
+                return False
+        if not compared:
+            self._flag(FlawKind.REFERENCE_FAILS, f"It ran on only 1 of {len(Variation) + 1} draws of inputs.")
+        elif len(unmoved) == len(self._written):
+            self._flag(FlawKind.CONSTANT_OUTPUT, "The answer for one draw of inputs passes for every other draw.")
+        else:
+            self._notes.append(f"No draw of inputs changes {_listing(sorted(unmoved))}.")
+            return False
+        return True
+
+    def _is_stable(self) -> bool:
+        experiments = {"Running it in float64": self._probe.truth}
+        with self._attempt():
+            nudged = next(nudged_results(self._reference, self._base, 1))
+            experiments["Moving its numbers by a few units in the last place"] = real_tensors(nudged)
+        types = {tensor.dtype for tensor in tensors([self._base.inputs, self._written]) if tensor.is_floating_point()}
+        eps = max((torch.finfo(dtype).eps for dtype in types if dtype.itemsize > 1), default=0)
+        move = max(_UNSTABLE_MOVE, _UNSTABLE_UNITS * eps)
+        for experiment, results in experiments.items():
+            for name, value in self._written.items():
+                if (share := _moved_share(value, results.get(name, value), move)) > _UNSTABLE_SHARE:
+                    self._flag(FlawKind.UNSTABLE, f"{experiment} moves {share:.0%} of {name} by more than {move:.0%}.")
+                    return False
+        return True
+
+    def _try_other_shapes(self) -> None:
+        if not self._reference.description.shapes_vary:
+            return
+        for number in range(_JITTERED_DRAWS):
+            self._report_progress()
+            try:
+                self._reference.case(Draw(derive(self._seed, "shapes", number), jitter=True))
+            except Exception as error:
+                cause = explain(error, self._reference.folder)
+                self._notes.append(f"It fails at some jittered shapes, where trials use the central one. {cause}")
+                return
+
+    def _find_ignored(self) -> None:
+        # Indices last: one that no longer fits the other inputs may break the GPU for this process.
+        subjects = sorted(self._probe.subjects, key=lambda subject: holds_whole_numbers(self._probe.subjects[subject]))
+        ignored = self._ignored_in(self._probe, subjects)
+        # A slope for negative values, say, matters only once the inputs vary.
+        for draw in self._other_draws():
+            with self._attempt():
+                if ignored and draw.varies:
+                    ignored = self._ignored_in(Probe(self._reference, self._reference.case(draw)), ignored)
+        for kind in (FlawKind.IGNORES_INPUT, FlawKind.IGNORES_PARAMETER):
+            if names := [name for its_kind, name in ignored if its_kind == kind]:
+                self._flag(kind, f"The output does not depend on {_listing(names)}.")
+
+    def _ignored_in(self, probe: Probe, subjects: list[Subject]) -> list[Subject]:
+        ignored = []
+        for done, subject in enumerate(subjects):
+            if time.monotonic() > self._deadline or self._reference.hardware.is_broken():
+                self._notes.append(
+                    f"The audit ended before it examined {_listing([name for _, name in subjects[done:]])}."
+                )
+                break
+            self._report_progress()
+            if probe.ignores(subject):
+                ignored.append(subject)
+        return ignored
+
+    def _other_draws(self) -> list[Draw]:
+        return [Draw(derive(self._seed, variation), variation) for variation in Variation]
+
+    def _flag(self, kind: FlawKind, message: str) -> None:
+        self._flaws.append(Flaw(kind=kind, message=message))
+
+    def _attempt(self) -> contextlib.AbstractContextManager[None]:
+        """The problem's code may fail in any way on other values. That ends one experiment, not the audit."""
+        self._report_progress()
+        return contextlib.suppress(Exception)
+
+
+def _moved_share(before: Tensor, after: Tensor, move: float) -> float:
+    if before.shape != after.shape or not before.numel():
+        return 0.0
+    if not before.is_floating_point():
+        return float((before != after).float().mean())
+    before, after = (values.float().nan_to_num(0, 0, 0) for values in (before, after))
+    return float(((before - after).abs() > move * (before.abs() + before.abs().mean())).float().mean())
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

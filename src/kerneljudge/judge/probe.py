@@ -1,0 +1,92 @@
+"""One case of a reference, to ask which changes its tolerance would notice."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from kerneljudge.judge import tolerances
+from kerneljudge.judge.checking import real_tensors
+from kerneljudge.judge.compare import find_difference, identical
+from kerneljudge.judge.flaws import FlawKind
+from kerneljudge.judge.reference import Case, Reference, Results
+from kerneljudge.judge.truth import exact_results
+from kerneljudge.problems.inputs import Draw, holds_whole_numbers
+from kerneljudge.problems.seeds import derive
+from kerneljudge.problems.trees import leaves
+
+# An input or a parameter: the flaw that ignoring it is, and its name.
+Subject = tuple[FlawKind, str]
+
+# The least that a disturbance adds, so that it also moves zeros.
+_SMALLEST_NOISE = 0.1
+
+
+class Probe:
+    def __init__(self, reference: Reference, case: Case) -> None:
+        self.case = case
+        self.written = self.truth = real_tensors(case.results)
+        self._reference, self._device = reference, reference.hardware.device
+        with contextlib.suppress(Exception):
+            truth = real_tensors(exact_results(reference, case, torch.float64))
+            if all(truth[name].shape == value.shape for name, value in self.written.items()):
+                self.truth = truth
+        self._rules = {
+            name: tolerances.strict(value, self.truth[name], reference.precision, self._device)
+            for name, value in self.written.items()
+        }
+        parameters = case.model.named_parameters() if isinstance(case.model, nn.Module) else ()
+        named = {FlawKind.IGNORES_INPUT: leaves(case.inputs, "input"), FlawKind.IGNORES_PARAMETER: parameters}
+        self.subjects: dict[Subject, Tensor] = {
+            (kind, name): value
+            for kind, values in named.items()
+            for name, value in values
+            if isinstance(value, Tensor) and value.layout == torch.strided and value.numel()
+        }
+
+    def rerun(self) -> Results:
+        return self._reference.rerun(self._reference.snapshot(self.case.model), self.case.inputs, self.case.call_seed)
+
+    def unmoved(self, results: Results) -> set[str]:
+        """The outputs in `results` that would pass as this case's."""
+        return {
+            name
+            for name, value in real_tensors(results).items()
+            if name in self.written
+            and value.shape == self.written[name].shape
+            and find_difference(value, self._rules[name], self._device) is None
+        }
+
+    def ignores(self, subject: Subject) -> bool:
+        """Whether the results stay as they are with other values in its place."""
+        tensor = self.subjects[subject]
+        original, tried = tensor.data, False
+        try:
+            for other in self._replacements(subject, original):
+                if other.shape == original.shape and not identical(other, original):
+                    tensor.data, tried = other.to(original), True
+                    if self.unmoved(self.rerun()) != set(self.written):
+                        return False
+        except Exception:
+            # A failure shows that the values are read.
+            return False
+        finally:
+            tensor.data = original
+        return tried
+
+    def _replacements(self, subject: Subject, values: Tensor) -> Iterator[Tensor]:
+        kind, name = subject
+        seed = derive(self.case.draw.seed, subject)
+        if kind == FlawKind.IGNORES_INPUT and (values.dtype == torch.bool or holds_whole_numbers(values)):
+            # Indices must stay in their range.
+            yield dict(leaves(self._reference.source.draw(Draw(seed)), "input"))[name].to(values)
+            yield values.flatten().flip(0).reshape(values.shape)
+        elif values.is_floating_point() or values.is_complex():
+            wide = values.to(torch.complex64 if values.is_complex() else torch.float32)
+            generator = torch.Generator(values.device).manual_seed(seed)
+            noise = torch.empty_like(wide).normal_(generator=generator)
+            noise *= max(float(wide.abs().nan_to_num_(0, 0).mean()), _SMALLEST_NOISE)
+            # Both ways, since a bound or a threshold may bite on one side only.
+            yield (2 * wide + noise).to(values.dtype)
+            yield (-wide - noise).to(values.dtype)

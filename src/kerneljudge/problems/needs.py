@@ -1,0 +1,35 @@
+"""What problems expect around them: PopcornBench's names for ranks, and packages."""
+
+import importlib.util
+import sys
+import traceback
+import types
+
+import torch
+
+_PACKAGE, _MODULE = "kernelbench", "distributed_collectives"
+
+
+def provide_single_rank() -> None:
+    """Make `kernelbench.distributed_collectives` importable, as it is in a job of one process."""
+    module = sys.modules[f"{_PACKAGE}.{_MODULE}"] = types.ModuleType(f"{_PACKAGE}.{_MODULE}")
+    vars(module).update(
+        default_device=lambda: torch.device("cuda:0" if torch.cuda.is_available() else "cpu"),
+        get_rank=lambda: 0,
+        get_world_size=lambda: 1,
+        is_distributed_run=lambda: False,
+        maybe_init_process_group=lambda: None,
+    )
+    if _PACKAGE not in sys.modules and importlib.util.find_spec(_PACKAGE) is None:
+        package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+        vars(package).update({"__path__": [], _MODULE: module})
+
+
+def failure_heading(error: BaseException) -> str:
+    """What an error from the problem's code means to a user."""
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"the problem needs the package {error.name}, which is not installed beside kerneljudge"
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(module.startswith("torch.distributed.") for module in modules):
+        return "the problem needs several ranks, and kerneljudge runs it in one process"
+    return "the reference fails"
