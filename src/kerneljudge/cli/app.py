@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from kerneljudge.cli import build, demo, evaluate, mcp, report, run
+from kerneljudge.cli import build, cache, demo, evaluate, mcp, report, run
 from kerneljudge.common.errors import UserError
 
 # The exit status of whatever is neither success nor a verdict against a candidate.
@@ -26,6 +26,7 @@ app.command()(build.build)
 app.command()(run.run)
 app.command()(report.report)
 app.command()(mcp.mcp)
+app.command()(cache.cache)
 
 
 def start() -> None:

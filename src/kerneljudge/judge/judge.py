@@ -16,6 +16,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kerneljudge.build.builder import Builder
 from kerneljudge.build.records import Build
+from kerneljudge.build.toolchain import toolchain_folders
 from kerneljudge.common.errors import UserError
 from kerneljudge.judge.candidate import Candidate
 from kerneljudge.judge.conclusion import build_path, conclude, failed_build
@@ -81,7 +82,7 @@ class Judge:
             stack.callback(self._threads.shutdown, cancel_futures=True)
             # Closed last to first: killing the workers is what ends the calls in flight.
             stack.callback(lambda: self._courts.close())
-            self._pool = WorkerPool(self.device, lambda: self._builder.runner_folders(), sandbox=sandbox)
+            self._pool = WorkerPool(self.device, self.runner_folders, sandbox=sandbox)
             self._courts = Courts(self.device, self._pool)
             stack.callback(self._pool.close)
             self.commands = Commands(sandbox)
@@ -225,7 +226,7 @@ class Judge:
         self._pool.top_up()
 
     def runner_folders(self) -> list[Path]:
-        return list(self._builder.runner_folders())
+        return [self._builder.support_dir, *toolchain_folders()]
 
     def _find(self, problem: Problem, candidate: Candidate, request: Request, account: _Account) -> Findings:
         """Hear the candidate; and again, with a new runner, where the fault may have been ours."""

@@ -68,8 +68,8 @@ def unpack(node: Any, arena: Tensor, start: int = 0) -> Any:
         case {"mapping": pairs}:
             return {unpack(key, arena, start): unpack(branch, arena, start) for key, branch in pairs}
         case {"sparse": layout, "shape": shape, "parts": parts}:
-            make = torch.sparse_coo_tensor if layout == str(torch.sparse_coo) else torch.sparse_csr_tensor
-            sparse = make(*unpack(parts, arena, start), shape, check_invariants=True)
+            make: Any = torch.sparse_coo_tensor if layout == str(torch.sparse_coo) else torch.sparse_csr_tensor
+            sparse = make(*unpack(parts, arena, start), size=shape, check_invariants=True)
             return sparse.coalesce() if sparse.layout == torch.sparse_coo else sparse
         case {"dtype": name}:
             return _dtype(name)

@@ -27,7 +27,7 @@ class WorkerPool:
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(64, "kerneljudge-worker")
         self._spares: deque[Future[Worker]] = deque()
-        self._closed = False
+        self._closed = self._has_triton = False
         self._start_server()
 
     def close(self) -> None:

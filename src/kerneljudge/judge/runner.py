@@ -182,8 +182,8 @@ class Runner:
         self._supervisor.send({"build": request.model_dump(mode="json")})
         reply, files = self._supervisor.receive_with_files()
         if not files:
-            raise RuntimeError(reply["message"])
-        path = self._folder / "extensions" / reply["folder"] / reply["name"]
+            raise RuntimeError(f"Error building extension '{request.name}': {reply['message']}")
+        path: Path = self._folder / "extensions" / reply["folder"] / reply["name"]
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(files[0], "rb") as library, contextlib.suppress(FileExistsError), path.open("xb") as copy:  # noqa: PTH123
             shutil.copyfileobj(library, copy)

@@ -41,7 +41,7 @@ def _on_gpu(call: Callable[[], object], hardware: Hardware, own: set[str]) -> Tr
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         call()
         hardware.synchronize()
-    events = [event for event in _events(profiler) if event.device_type() == torch.autograd.DeviceType.CUDA]
+    events = [event for event in _events(profiler) if event.device_type().name == "CUDA"]
     # torch.compile numbers the copies that it makes of a user's Triton kernel.
     launches = _launches(events, lambda name: name in own or re.sub(r"_\d+$", "", name) in own)
     return Trace(launches=launches, peak_bytes=torch.cuda.max_memory_allocated() - held)

@@ -149,7 +149,7 @@ def _attention_dropout(handle: Callable[..., Tensor]) -> contextlib.AbstractCont
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
