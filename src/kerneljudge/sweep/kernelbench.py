@@ -1,12 +1,17 @@
 """The verdicts of KernelBench and PopcornBench, in our terms. Their times are in milliseconds."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 from kerneljudge.common.records import Record
-from kerneljudge.judge.verdict import Status, Times, Timing
+from kerneljudge.judge.verdict import Status, Times, Timing, Verdict
 
 _ERROR_KEYS = ("compilation_error", "runtime_error", "cuda_error", "other_error", "error", "correctness_issue")
+_KEY_OF_STATUS = {
+    Status.COMPILE_ERROR: "compilation_error",
+    Status.RUNTIME_ERROR: "runtime_error",
+    Status.INCORRECT: "correctness_issue",
+}
 _Z_95 = 1.96
 
 
@@ -22,6 +27,31 @@ class Result(Record):
     ref_runtime: float = -1.0
     ref_runtime_stats: dict[str, Any] = {}
 
+    @classmethod
+    def of(cls, verdict: Verdict, sample: int) -> Self:
+        metadata = {"hardware": verdict.device.name, "status": verdict.status.value, "rules": verdict.rules}
+        if verdict.status is not Status.CORRECT:
+            metadata[_KEY_OF_STATUS.get(verdict.status, "error")] = verdict.message
+        times: dict[str, Any] = {}
+        if timing := verdict.timing:
+            for key, side in (("runtime", timing.candidate), ("ref_runtime", timing.reference)):
+                us = {
+                    "mean": side.mean_us,
+                    "std": side.std_us,
+                    "min": min(side.samples_us),
+                    "max": max(side.samples_us),
+                }
+                stats = {name: value / 1e3 for name, value in us.items()}
+                about = {"num_trials": len(side.samples_us), "hardware": verdict.device.name}
+                times |= {key: stats["mean"], f"{key}_stats": stats | about}
+        return cls(
+            sample_id=sample,
+            compiled=verdict.status not in (Status.COMPILE_ERROR, Status.TIMEOUT),
+            correctness=verdict.status is Status.CORRECT,
+            metadata=metadata,
+            **times,
+        )
+
     @property
     def status(self) -> Status:
         if self.correctness:
@@ -29,7 +59,7 @@ class Result(Record):
         # A time-out has no field of its own.
         if "timed out" in str(self.metadata.get("error")):
             return Status.TIMEOUT
-        if self.metadata.keys() & {"runtime_error", "cuda_error"}:
+        if self.metadata.keys() & {"runtime_error", "cuda_error", "other_error"}:
             return Status.RUNTIME_ERROR
         return Status.INCORRECT if self.compiled else Status.COMPILE_ERROR
 

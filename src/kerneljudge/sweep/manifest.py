@@ -28,12 +28,16 @@ def folder_name(name: str) -> str:
     return safe if safe == name else f"{safe}-{digest(name)[:8]}"
 
 
+def level_folder(level: str | None) -> str:
+    return folder_name(f"level{level}".replace("/", "-")) if level else "other"
+
+
 class ListedModel(Record):
     name: str
     folder: str
-    scripted: bool = False
     # What decides its replies. It holds no address and no key.
     settings: dict[str, JsonValue]
+    server_digest: str | None = None
 
 
 class ListedProblem(Record):
@@ -54,9 +58,9 @@ class Manifest(Record):
     samples: int
 
     def runs(self) -> Iterator[tuple[Place, str]]:
-        """Each run with its folder within the sweep's. A sweep cut short in this order has compared like with like."""
-        for sample in range(self.samples):
-            for problem in self.problems:
+        """Each run with its folder in the sweep's. A problem's runs come together, while its reference is warm."""
+        for problem in self.problems:
+            for sample in range(self.samples):
                 for model in self.models:
                     place = Place(model=model.name, problem=problem.name, level=problem.level, sample=sample)
                     yield place, f"{RUNS_FOLDER}/{model.folder}/{problem.folder}/{sample}"

@@ -72,10 +72,10 @@ def read_trajectory(path: Path) -> tuple[ours.Trajectory, Place]:
         trajectory = _convert(file)
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{path} is damaged ({str(error).splitlines()[0]})") from None
-    return trajectory, Place(model=file.model_name, problem=trajectory.problem.name, level=level_of(path, file.level))
+    return trajectory, Place(model=file.model_name, problem=trajectory.problem.name, level=_level_of(path, file.level))
 
 
-def level_of(path: Path, level: int) -> str:
+def _level_of(path: Path, level: int) -> str:
     """Only the folder says which variant a problem is from."""
     variant = path.absolute().parent.parent.name
     return f"{level}/{variant}" if _VARIANTS.fullmatch(variant) else str(level)
@@ -104,7 +104,7 @@ def _convert(file: _File) -> ours.Trajectory:
     return ours.Trajectory(
         status=status,
         message=message,
-        problem=Problem(name=name, source=f"{reference[1]}\n" if reference else ""),
+        problem=Problem(name=name, source=f"{reference[1]}\n" if reference else "", level=file.level),
         model=ours.ModelInfo(name=file.model_name),
         device=device,
         backend="triton" if file.backend == "triton" else "cuda",

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from statistics import fmean
 from typing import Literal, TypeVar
@@ -18,6 +18,7 @@ NO_LEVEL = "other"
 _USUAL_K = (1, 2, 3, 5, 10, 20, 50, 100)
 
 K = TypeVar("K")
+T = TypeVar("T")
 
 
 class Score(Record):
@@ -74,27 +75,22 @@ class Scores(Record):
     damaged: int = 0
 
 
-def score(
-    runs: Sequence[RunSummary], *, flaws: Mapping[str, Sequence[str]] | None = None, compare: bool = False
-) -> Scores:
-    """`flaws` names the problems to leave out. With `compare`, every two models on a board are compared."""
-    left_out = {run.problem: tuple(flaws[run.problem]) for run in runs if flaws and flaws.get(run.problem)}
-    groups = by_conditions(run for run in runs if run.problem not in left_out)
+def score(runs: Sequence[RunSummary], *, compare: bool = False) -> Scores:
+    """With `compare`, every two models on a board are compared."""
     return Scores(
-        boards=tuple(_board(conditions, group, compare) for conditions, group in groups.items()),
-        left_out=left_out,
+        boards=tuple(_board(conditions, group, compare) for conditions, group in by_conditions(runs).items()),
         damaged=sum(run.status == "damaged" for run in runs),
     )
 
 
 def by_conditions(runs: Iterable[RunSummary]) -> dict[Conditions, list[RunSummary]]:
     """The runs that may be pooled."""
-    found = _grouped(runs, lambda run: run.conditions)
+    found = grouped(runs, lambda run: run.conditions)
     groups = {conditions: group for conditions, group in found.items() if conditions}
     # PopcornBench names no GPU for a run without a verdict. Kept apart, those failures would flatter the others.
     for unplaced in [conditions for conditions in groups if conditions.device == UNKNOWN_DEVICE]:
         like = [c for c in groups if c != unplaced and c.model_copy(update={"device": UNKNOWN_DEVICE}) == unplaced]
-        for model, own in _grouped(groups.pop(unplaced) if like else (), lambda run: run.model).items():
+        for model, own in grouped(groups.pop(unplaced) if like else (), lambda run: run.model).items():
             groups[max(like, key=lambda c: sum(run.model == model for run in groups[c]))] += own
     return dict(sorted(groups.items(), key=lambda item: str(item[0])))
 
@@ -104,12 +100,12 @@ def fast_p(runs: Iterable[RunSummary], p: float) -> Estimate | None:
 
 
 def _board(conditions: Conditions, runs: list[RunSummary], compare: bool) -> Board:
-    models = _grouped(runs, lambda run: run.model)
+    models = grouped(runs, lambda run: run.model)
     overall = sorted((_score(own, ALL_LEVELS) for own in models.values()), key=_rank)
     has_levels = len({run.level for run in runs}) > 1
     scores = []
     for total in overall:
-        levels = _grouped(models[total.model] if has_levels else (), lambda run: run.level or NO_LEVEL)
+        levels = grouped(models[total.model] if has_levels else (), lambda run: run.level or NO_LEVEL)
         scores += [total, *(_score(levels[level], level) for level in sorted(levels))]
     pairs = combinations([models[total.model] for total in overall], 2) if compare else ()
     return Board(conditions=conditions, scores=tuple(scores), comparisons=tuple(_compare(*pair) for pair in pairs))
@@ -180,10 +176,10 @@ def _means(values: dict[K, list[float]]) -> dict[K, Estimate]:
 
 
 def _by_problem(runs: Iterable[RunSummary]) -> dict[tuple[str | None, str], list[RunSummary]]:
-    return _grouped((run for run in runs if run.scored), lambda run: (run.level, run.problem))
+    return grouped((run for run in runs if run.scored), lambda run: (run.level, run.problem))
 
 
-def _grouped(runs: Iterable[RunSummary], key: Callable[[RunSummary], K]) -> dict[K, list[RunSummary]]:
+def grouped(runs: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)

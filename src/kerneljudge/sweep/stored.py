@@ -40,28 +40,38 @@ class StoredRun:
 
     def read(self) -> tuple[Trajectory, RunSummary]:
         """Raises UserError for a damaged file."""
+        if self.path.name == MANIFEST_FILE:
+            Manifest.load(self.path.parent)
         if popcornbench.FILE_NAME.fullmatch(self.path.name):
             trajectory, place = popcornbench.read_trajectory(self.path)
             return trajectory, RunSummary.of(trajectory, place, "PopcornBench")
         trajectory = Trajectory.load(self.path)
-        place = self.place or Place(model=trajectory.model.name, problem=trajectory.problem.name)
+        problem = trajectory.problem
+        level = None if problem.level is None else str(problem.level)
+        place = self.place or Place(model=trajectory.model.name, problem=problem.name, level=level)
         return trajectory, RunSummary.of(trajectory, place)
 
     def summary(self) -> RunSummary:
         """Never fails: the status may be `waiting` or `damaged`."""
-        if self.place:
-            with suppress(OSError, ValueError):
-                shortcut = _Shortcut.model_validate_json(self.path.with_name(SUMMARY_FILE).read_bytes())
-                if shortcut.trajectory_bytes == self.path.stat().st_size:
-                    return shortcut.summary
-            if not self.path.exists():
-                return RunSummary(**dict(self.place), status="waiting", conditions=self.conditions)
+        if kept := self.kept_summary():
+            return kept
+        if self.place and not self.path.exists():
+            return RunSummary(**dict(self.place), status="waiting", conditions=self.conditions)
         try:
             return self.read()[1]
         except UserError as error:
             place = self.place or Place(model="unknown", problem=f"{self.path.parent.name}/{self.path.name}")
             message = str(error).replace(str(self.path), self.path.name)
             return RunSummary(**dict(place), status="damaged", message=message, conditions=self.conditions)
+
+    def kept_summary(self) -> RunSummary | None:
+        """Only a sweep's finished runs have one."""
+        if self.place:
+            with suppress(OSError, ValueError):
+                shortcut = _Shortcut.model_validate_json(self.path.with_name(SUMMARY_FILE).read_bytes())
+                if shortcut.trajectory_bytes == self.path.stat().st_size:
+                    return shortcut.summary
+        return None
 
     def keep(self, summary: RunSummary) -> None:
         """Store the summary of a finished run beside its trajectory."""
@@ -83,9 +93,13 @@ def find_runs(folder: Path) -> list[StoredRun]:
     runs = []
     for parent, folders, files in os.walk(folder):
         if MANIFEST_FILE in files:
-            runs += sweep_runs(Path(parent), Manifest.load(Path(parent)))
-            folders.clear()
-            continue
+            try:
+                runs += sweep_runs(Path(parent), Manifest.load(Path(parent)))
+                folders.clear()
+                continue
+            except UserError:
+                # It is listed as damaged, and its runs as single ones.
+                runs.append(StoredRun(Path(parent, MANIFEST_FILE)))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         names = (name for name in files if name == TRAJECTORY_FILE or popcornbench.FILE_NAME.fullmatch(name))
         runs += [StoredRun(Path(parent, name)) for name in sorted(names)]

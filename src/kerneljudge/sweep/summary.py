@@ -54,7 +54,7 @@ class Conditions(Record):
             f"{self.rules} rules",
             self.precision,
             "PyTorch-only candidates allowed" if self.allow_pytorch_only else None,
-            f"at most {self.max_turns} turn(s)",
+            "1 turn" if self.max_turns == 1 else f"at most {self.max_turns} turns",
             None if self.judged_by == "kerneljudge" else f"judged by {self.judged_by}",
         ]
         return ", ".join(filter(None, facts))
@@ -77,6 +77,7 @@ class RunSummary(Place):
     def of(cls, trajectory: Trajectory, place: Place, judged_by: JudgedBy = "kerneljudge") -> Self:
         correct = trajectory.verdict if trajectory.status == Status.CORRECT else None
         timing = correct.timing if correct else None
+        light = trajectory.profile.speed_of_light if correct and trajectory.profile else None
         return cls(
             **dict(place),
             status=trajectory.status,
@@ -85,6 +86,7 @@ class RunSummary(Place):
             scripted=trajectory.model.scripted,
             speedup=timing.speedup if timing else None,
             speedup_ci95=timing.speedup_ci95 if timing else None,
+            speed_of_light_pct=light.reached_pct if light else None,
             turns=len(trajectory.turns),
             usage=trajectory.usage,
         )

@@ -1,0 +1,70 @@
+"""`kerneljudge regrade`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerneljudge.cli import options
+
+FOLDER_HELP = "Runs of ours, a KernelBench run folder, or PopcornBench's trajectories."
+SUITE_HELP = "The problems of those two: a checkout or a copy of the data set. [default: the checkout that holds DIR]"
+
+
+def regrade(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help=FOLDER_HELP)],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the new verdicts go. [default: DIR-regraded]")
+    ] = None,
+    suite: Annotated[Path | None, typer.Option(metavar="PATH", help=SUITE_HELP)] = None,
+    device: options.DeviceOption = None,
+    rules: options.RulesOption = "strict",
+    precision: options.PrecisionOption = None,
+    timeout: options.TimeoutOption = options.DEFAULT_TIMEOUT_S,
+    allow_pytorch_only: Annotated[
+        bool | None, typer.Option(help="Accept a candidate that runs no kernel of its own. [default: as stored]")
+    ] = None,
+    seed: options.SeedOption = None,
+    ray_address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Judge on this Ray cluster.")] = None,
+    no_sandbox: options.NoSandboxOption = False,
+    json: options.JsonOption = False,
+) -> None:
+    """Judge stored kernels again, and show which verdicts changed and why.
+
+    DIR is left as it is, and a run keeps its stored precision unless you give one. The new verdicts are written as
+    runs, for `scores` and `report`, and as KernelBench's eval_results.json.
+
+    \b
+    Example:
+      kerneljudge regrade KernelBench/runs/my_run --out runs/my_run_strict
+    """
+    import sys
+    from collections import Counter
+
+    from kerneljudge.agent.folder import locked
+    from kerneljudge.cli.terminal import Results, printable
+    from kerneljudge.cluster.judges import Judges
+    from kerneljudge.sweep import regrading
+    from kerneljudge.sweep.originals import find_originals
+
+    originals, skipped = find_originals(folder, suite)
+    out = out or Path(f"{folder.resolve()}-regraded")
+    regrading.check_apart(folder, out)
+    given = {"precision": precision, "allow_pytorch_only": allow_pytorch_only, "seed": seed}
+    overrides = {"rules": rules, "timeout_s": timeout} | {key: own for key, own in given.items() if own is not None}
+    changes = []
+    with (
+        locked(out),
+        Judges(device, ray_address=ray_address, sandbox=not no_sandbox) as judge,
+        Results("Judging", len(originals)) as results,
+    ):
+        for change in regrading.regrade(originals, overrides, judge, out):
+            changes.append(change)
+            results.print(change.model_dump_json() if json else printable(str(change)))
+    moves = Counter(f"{one.before.status} -> {one.after.status}" for one in changes if one.before and one.changed)
+    lines = [f"\n{moves.total():,} of {len(changes):,} verdicts changed on {judge.device.name}, under {rules} rules."]
+    lines += [f"  {count:,} {move}" for move, count in moves.most_common()]
+    if left := Counter(str(run.status) for run in skipped):
+        lines.append(f"Left out, without a result: {', '.join(f'{n:,} {status}' for status, n in left.items())}.")
+    print(printable("\n".join([*lines, f"Results: {out}"])), file=sys.stderr if json else sys.stdout)
+    raise typer.Exit(options.exit_code(change.after.status for change in changes))

@@ -1,0 +1,67 @@
+"""`kerneljudge sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerneljudge.cli import options
+
+
+def sweep(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="Models, problems, samples and budgets.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and run and write nothing.")] = False,
+    device: options.DeviceOption = None,
+    no_sandbox: options.NoSandboxOption = False,
+    json: options.JsonOption = False,
+) -> None:
+    """Run every model on every problem, and score them.
+
+    The same command goes on with a sweep that was stopped, and adds new models, problems and samples to it.
+
+    \b
+    Example:
+      kerneljudge sweep first.toml
+    \b
+    with this in first.toml:
+      [run]
+      name = "first"
+      problems = ["my_problem.py", "level1"]
+      samples = 2
+      [[models]]
+      name = "my-model"
+      api_kind = "openai_chat"
+      base_url = "http://127.0.0.1:8000/v1"
+    """
+    from collections import Counter
+    from json import dumps
+
+    from kerneljudge.agent.folder import locked
+    from kerneljudge.cli.terminal import printable
+    from kerneljudge.report.site import write_report
+    from kerneljudge.sweep.plan import Plan
+    from kerneljudge.sweep.progress import Progress
+    from kerneljudge.sweep.sweeping import rehearse, run_sweep
+    from kerneljudge.sweep.tables import as_text
+
+    plan = Plan.read(config, device)
+    if dry_run:
+        standing, lines = rehearse(plan)
+        correct = sum(summary.status == "correct" for _, summary in standing.runs if summary)
+        facts = {"runs": len(standing.runs), "correct": correct, "unfinished": len(standing.pending), "plan": lines}
+        print(dumps(facts | {"dir": str(plan.folder)}) if json else printable("\n".join(lines)))
+        return
+    with locked(plan.folder):
+        with Progress(printable) as progress:
+            outcome = run_sweep(plan, progress, sandbox=not no_sandbox)
+        page = str(write_report(plan.folder)) if plan.config.report.enabled else None
+    statuses = Counter(str(run.status) for run in outcome.runs)
+    unfinished = sum(not run.finished for run in outcome.runs)
+    if json:
+        facts = {"runs": statuses.total(), "correct": statuses["correct"], "unfinished": unfinished}
+        print(dumps(facts | {"statuses": statuses, "dir": str(plan.folder), "page": page}))
+    else:
+        print(printable(f"\n{as_text(outcome.scores)}\n\nResults: {page or plan.folder}"))
+    if unfinished:
+        progress.note(f"{unfinished:,} run(s) have not ended. The same command goes on with them.")
+    raise typer.Exit(2 if unfinished else options.exit_code(statuses))

@@ -1,0 +1,170 @@
+"""A sweep's TOML file. Sections and keys have PopcornBench's names where they mean the same."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+
+from kerneljudge.agent.faults import faults
+from kerneljudge.agent.loop import DEFAULT_RETRIES
+from kerneljudge.agent.trajectory import Backend, Budget, Effort
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import read_text
+from kerneljudge.common.records import Record
+from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S, Precision, Rules
+from kerneljudge.workers.devices import DeviceKind
+
+LIMIT_BYTES = 1_000_000
+Texts = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Ids = tuple[int, ...]
+Count = Annotated[int, Field(ge=1)]
+
+_DEFAULT_BUDGET = Budget()
+_DYNAMIC_TIMEOUTS = (
+    "dynamic_eval_timeout reference_probe_enabled reference_probe_timeout_s correctness_floor_s correctness_overhead_s "
+    "correctness_timeout_k submit_floor_s submit_overhead_s submit_timeout_k "
+)
+# PopcornBench's keys that have no effect here. They are named, and the sweep goes on.
+_UNUSED = {
+    "run": _DYNAMIC_TIMEOUTS
+    + "dataset_name gpu_arch timing_method num_correct_trials submit_num_correct_trials num_perf_trials prompt_option "
+    "force_rerun popcorn_stress_eval stress_refs_root stress_tiers stress_num_correct_trials_per_tier",
+    "agent": _DYNAMIC_TIMEOUTS
+    + "warn_turns_remaining turn_delay_s tool_output_context_max_chars reasoning_context_max_chars verbose "
+    "chat_context_tail_messages distributed_torchrun_world_size eval_torchrun_timeout_s stream_torchrun_stdout",
+    "parallelism": "agents_per_gpu perf_lock_per_gpu use_eval_queue multi_gpu worker_timeout_s eval_rpc_timeout_s",
+    "report": "serve serve_host serve_port",
+    "models": "omit_chat_run_meta omit_responses_reasoning",
+}
+
+
+class _Section(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class RunSection(_Section):
+    name: str = Field(pattern=r"^[^/\x00.][^/\x00]*$")
+    runs_dir: str = "runs"
+    problems: Texts = ()
+    suite: str | None = None
+    samples: Count = 1
+    device: DeviceKind | None = None
+    backend: Backend | None = None
+    precision: Precision | None = None
+    rules: Rules = "strict"
+    timeout_s: float = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=86_400)
+    allow_pytorch_only: bool = False
+    seed: int | None = Field(default=None, ge=0)
+    tools: str | tuple[str, ...] = "default"
+    prompts: str | None = None
+    # PopcornBench's way to name problems.
+    dataset_src: Literal["local", "huggingface"] | None = None
+    levels: Ids = ()
+    variant: Texts = ()
+    variants: Texts = ()
+    problem_subset: Ids = ()
+    problem_subset_by_level: dict[int, Ids] = {}
+    problem_subset_by_variant_level: dict[str, dict[int, Ids]] = {}
+
+
+class AgentSection(_Section):
+    max_turns: Count = _DEFAULT_BUDGET.turns
+    max_tool_calls: Count = _DEFAULT_BUDGET.calls
+    max_tokens: Count | None = None
+    max_time_s: float | None = Field(default=None, gt=0)
+    history_tokens: Count = _DEFAULT_BUDGET.history_tokens
+    reasoning_effort: Effort | None = None
+    llm_error_retries: int = Field(default=DEFAULT_RETRIES, ge=0)
+
+
+class ParallelismSection(_Section):
+    num_gpu_devices: Count | None = None
+    gpu_name: str | None = None
+    ray_address: str | None = None
+    # 0 is no limit.
+    llm_global_concurrency: int = Field(default=0, ge=0)
+
+
+class ReportSection(_Section):
+    enabled: bool = True
+    refresh_seconds: float = Field(default=60, ge=1, le=86_400)
+
+
+class ModelSection(_Section):
+    name: str = Field(min_length=1)
+    # What the provider calls the model, where `name` is a label of the user's.
+    deployment_name: str | None = None
+    api_kind: Literal["openai", "openai_chat", "anthropic", "openrouter"] | None = None
+    base_url: str | None = None
+    api_key_env: str | None = None
+    reasoning_effort: Effort | None = None
+    max_output_tokens: Count | None = None
+    request_timeout_s: float | None = Field(default=None, gt=0)
+    max_concurrency: int = Field(default=16, ge=1, le=10_000)
+    rpm: float | None = Field(default=None, gt=0)
+    tpm: Count | None = None
+
+
+class Config(_Section):
+    run: RunSection
+    agent: AgentSection = AgentSection()
+    parallelism: ParallelismSection = ParallelismSection()
+    report: ReportSection = ReportSection()
+    models: tuple[ModelSection, ...] = Field(min_length=1)
+
+
+_SECTIONS: dict[str, type[_Section]] = {
+    "run": RunSection,
+    "agent": AgentSection,
+    "parallelism": ParallelismSection,
+    "report": ReportSection,
+    "models": ModelSection,
+}
+
+
+def read_config(path: Path) -> tuple[Config, list[str]]:
+    """The config, and a note for each section with keys that have no effect. An unknown key is an error."""
+    try:
+        document = tomllib.loads(read_text(path, limit_bytes=LIMIT_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+    if isinstance(document.get("models"), dict):
+        raise UserError(f"{path}: write [[models]], with double brackets, above each model")
+    keys = {section: _keys(document[section]) for section in _SECTIONS if section in document}
+    if "hardware_translation_io_dir" in keys.get("run", ()):
+        raise UserError(f"{path}: kerneljudge does not run PopcornBench's hardware translation")
+    if unknown := list(_unknown_keys(document, keys)):
+        raise UserError(f"{path}: {'; '.join(unknown)}")
+    try:
+        config = Config.model_validate(document)
+    except ValidationError as error:
+        raise UserError(f"{path}: {faults(error)}") from None
+    names = [model.name for model in config.models]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{path}: two models are named {twice[0]!r}. Rename one, and set its deployment_name")
+    unused = {section: [key for key in keys[section] if key in _UNUSED[section].split()] for section in keys}
+    return config, [f"Not used, under [{section}]: {', '.join(found)}." for section, found in unused.items() if found]
+
+
+def _keys(section: Any) -> list[str]:
+    tables = section if isinstance(section, list) else [section]
+    return list(dict.fromkeys(key for table in tables if isinstance(table, dict) for key in table))
+
+
+def _unknown_keys(document: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[str]:
+    for name in document:
+        if name not in _SECTIONS:
+            yield f"there is no section {name!r}{_hint(name, list(_SECTIONS))}"
+    for section, found in keys.items():
+        known = [*_SECTIONS[section].model_fields, *_UNUSED[section].split()]
+        yield from (f"[{section}] has no key {key!r}{_hint(key, known)}" for key in found if key not in known)
+
+
+def _hint(key: str, known: list[str]) -> str:
+    if home := next((name for name, section in _SECTIONS.items() if key in section.model_fields), None):
+        return f" (it belongs under [{home}])"
+    near = difflib.get_close_matches(key, known, n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""

@@ -1,0 +1,143 @@
+"""Judging stored kernels again. The new verdicts are stored as runs, which `scores` and `report` read."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kerneljudge.agent.trajectory import TRAJECTORY_FILE, Trajectory
+from kerneljudge.agent.workbench import as_candidate
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import write_atomically
+from kerneljudge.common.records import Record
+from kerneljudge.judge.judge import Judge
+from kerneljudge.judge.settings import Settings
+from kerneljudge.judge.verdict import Status
+from kerneljudge.sweep.kernelbench import Result
+from kerneljudge.sweep.manifest import folder_name, level_folder
+from kerneljudge.sweep.originals import RESULTS_FILE, Original
+from kerneljudge.sweep.summary import Place, RunSummary, SummaryStatus
+
+CHANGES_FILE = "changes.jsonl"
+_NOTE = "The stored kernel was judged again. Whatever the turns show is from the first judging."
+
+
+class Grade(Record):
+    status: SummaryStatus
+    message: str
+    speedup: float | None
+
+    def __str__(self) -> str:
+        return f"{self.status} ({self.speedup:.3g}x)" if self.speedup else self.status
+
+
+class Change(Place):
+    # None where no verdict was stored.
+    before: Grade | None
+    after: Grade
+    changed: bool
+    # The new run's trajectory.
+    path: Path
+
+    def __str__(self) -> str:
+        level = f"level {self.level}, " if self.level else ""
+        line = (
+            f"{self.model}, {level}{self.problem}, sample {self.sample}: {self.before or 'no verdict'} -> {self.after}"
+        )
+        # The failing side holds the reason.
+        sides = [(when, grade) for when, grade in (("Before", self.before), ("Now", self.after)) if grade]
+        reasons = [f"  {when}: {' '.join(grade.message.split())}" for when, grade in sides if grade.status != "correct"]
+        return "\n".join([line, *reasons]) if self.changed or not self.before else line
+
+
+def check_apart(folder: Path, out: Path) -> None:
+    if out.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"--out must lie outside {folder}, which is left as it is")
+    is_ours = (out / CHANGES_FILE).exists()
+    if out.is_dir() and not is_ours and any(not path.name.startswith(".") for path in out.iterdir()):
+        raise UserError(f"{out} holds files that no regrade wrote. Choose another --out")
+
+
+def regrade(originals: Sequence[Original], overrides: Mapping[str, Any], judge: Judge, out: Path) -> Iterator[Change]:
+    """In order. `overrides` replace fields of each run's own Settings. What `out` already holds is not repeated."""
+    if not (out / CHANGES_FILE).exists():
+        write_atomically(out / CHANGES_FILE, "")
+    threads = ThreadPoolExecutor(2 * judge.capacity, "kerneljudge-regrade")
+    changes = []
+    files: dict[Path, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    try:
+        for change, key, result in threads.map(lambda one: _regrade(one, overrides, judge, out), originals):
+            changes.append(change)
+            if result:
+                files[change.path.parents[2]][key].append(result.model_dump())
+            yield change
+    finally:
+        # Those in flight end when the judge is closed.
+        threads.shutdown(wait=False, cancel_futures=True)
+    write_atomically(out / CHANGES_FILE, "".join(f"{change.model_dump_json()}\n" for change in changes))
+    # KernelBench's file is for one model on one level.
+    alone = len({change.path.parents[2] for change in changes}) == 1
+    for folder, results in files.items():
+        write_atomically((out if alone else folder) / RESULTS_FILE, json.dumps(results, indent=2) + "\n")
+
+
+def _regrade(
+    original: Original, overrides: Mapping[str, Any], judge: Judge, out: Path
+) -> tuple[Change, str, Result | None]:
+    """Also gives its key and entry in KernelBench's file, which has no way to count a run apart."""
+    before = original.before
+    place = Place(**before.model_dump(include=set(Place.model_fields)))
+    names = (folder_name(place.model), level_folder(place.level), folder_name(place.problem), str(place.sample))
+    path = out.joinpath(*names, TRAJECTORY_FILE)
+    old = original.load()
+    settings = Settings(**old.settings.model_dump(include={"precision", "allow_pytorch_only"}) | dict(overrides))
+    new = _kept(path, old, settings, judge) or _judged_again(old, settings, judge)
+    new.save(path)
+    after = RunSummary.of(new, place)
+    change = Change(
+        **dict(place),
+        before=None if before.status == "waiting" else _grade(before),
+        after=_grade(after),
+        changed=before.status not in ("waiting", after.status),
+        path=path.resolve(),
+    )
+    no_kernel = Result(sample_id=place.sample, metadata={"error": new.message})
+    result = Result.of(new.verdict, place.sample) if new.verdict else no_kernel
+    key = place.problem if new.problem.number is None else str(new.problem.number)
+    return change, key, result if after.scored else None
+
+
+def _kept(path: Path, old: Trajectory, settings: Settings, judge: Judge) -> Trajectory | None:
+    if not path.exists():
+        return None
+    kept = Trajectory.load(path)
+    same = {
+        "settings": kept.settings == settings,
+        "device": kept.device.name == judge.device.name,
+        "problem": kept.problem.source == old.problem.source,
+        "kernel": [revision.code for revision in kept.revisions] == [revision.code for revision in old.revisions],
+    }
+    if differences := [name for name, equal in same.items() if not equal]:
+        raise UserError(f"{path} is from a regrade that differs in its {', '.join(differences)}. Choose another --out")
+    return kept if kept.finished and kept.status != Status.PROBLEM_ERROR else None
+
+
+def _judged_again(old: Trajectory, settings: Settings, judge: Judge) -> Trajectory:
+    changes: dict[str, Any] = {"settings": settings, "device": judge.device, "profile": None}
+    if final := old.final:
+        verdict = judge.evaluate(old.problem, as_candidate(final), settings)
+        if verdict.status is Status.JUDGE_ERROR:
+            verdict = judge.evaluate(old.problem, as_candidate(final), settings)
+        verdict = verdict.model_copy(update={"notes": (*verdict.notes, _NOTE)})
+        revisions = (one.model_copy(update={"verdict": verdict}) if one is final else one for one in old.revisions)
+        changes |= {"verdict": verdict, "status": verdict.status, "message": verdict.message}
+        changes["revisions"] = tuple(revisions)
+    changes["finished_at"] = None if changes.get("status") == Status.JUDGE_ERROR else datetime.now(UTC)
+    return old.model_copy(update=changes)
+
+
+def _grade(summary: RunSummary) -> Grade:
+    return Grade(status=summary.status, message=summary.message, speedup=summary.speedup)

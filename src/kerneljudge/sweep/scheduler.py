@@ -1,0 +1,128 @@
+"""Many runs at once: while some wait for their model, others build and are judged."""
+
+import asyncio
+import sys
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import Protocol
+
+from kerneljudge.agent.folder import write_kernel
+from kerneljudge.agent.loop import run_agent
+from kerneljudge.agent.models import open_model
+from kerneljudge.agent.trajectory import Trajectory
+from kerneljudge.cluster.roster import NoJudgeError
+from kerneljudge.common.errors import UserError
+from kerneljudge.judge.judge import Judge
+from kerneljudge.judge.verdict import Status
+from kerneljudge.sweep.limits import LimitedModel
+from kerneljudge.sweep.plan import Plan
+from kerneljudge.sweep.stored import StoredRun
+from kerneljudge.sweep.summary import RunSummary
+
+# For a run that a provider or the judge failed. Each try goes on from the last saved step.
+ATTEMPTS = 3
+DAMAGED_FILE = "trajectory.damaged"
+
+
+class Watcher(Protocol):
+    def began(self) -> None: ...
+
+    def ended(self, summary: RunSummary, *, will_retry: bool) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+
+class _SavingError(UserError):
+    """Going on would spend money on runs that can't be kept."""
+
+
+async def work_through(plan: Plan, pending: Sequence[StoredRun], judge: Judge, watcher: Watcher) -> None:
+    """Closes the judge at its end: asyncio would otherwise wait for verdicts that nobody wants any more."""
+    # Tools run on these threads, so this bounds how many are at the judge at once.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * judge.capacity, "kerneljudge-tool"))
+    queues: dict[str, deque[tuple[StoredRun, int]]] = defaultdict(deque)
+    for run in pending:
+        assert run.place
+        queues[run.place.model].append((run, 1))
+    shared_slots = asyncio.Semaphore(plan.config.parallelism.llm_global_concurrency or sys.maxsize)
+    sections = [section for section in plan.config.models if section.name in queues]
+    async with AsyncExitStack() as stack:
+        stack.callback(judge.close)
+        # All are opened first, so that a missing key stops the sweep before any request.
+        opened = [await stack.enter_async_context(open_model(plan.specs[section.name])) for section in sections]
+        models = [LimitedModel(model, limits, shared_slots) for model, limits in zip(opened, sections, strict=True)]
+        try:
+            async with asyncio.TaskGroup() as group:
+                for model, section in zip(models, sections, strict=True):
+                    queue = queues[section.name]
+                    # Enough to fill the model's slots and the judge at once.
+                    for _ in range(min(section.max_concurrency + 2 * judge.capacity, len(queue))):
+                        group.create_task(_work(plan, queue, model, judge, watcher))
+        except* UserError as errors:
+            raise errors.exceptions[0] from None
+        for model, section in zip(models, sections, strict=True):
+            if model.given_up:
+                watcher.note(f"Gave up on {section.name}: {model.given_up}")
+
+
+async def _work(
+    plan: Plan, queue: deque[tuple[StoredRun, int]], model: LimitedModel, judge: Judge, watcher: Watcher
+) -> None:
+    while queue and not model.given_up:
+        run, attempt = queue.popleft()
+        watcher.began()
+        summary = await _advance(plan, run, model, judge, watcher)
+        will_retry = not summary.finished and attempt < ATTEMPTS and not model.given_up
+        if will_retry:
+            # At the back, which gives an outage time to pass.
+            queue.append((run, attempt + 1))
+        watcher.ended(summary, will_retry=will_retry)
+
+
+async def _advance(plan: Plan, run: StoredRun, model: LimitedModel, judge: Judge, watcher: Watcher) -> RunSummary:
+    assert run.place
+    saved = latest = _saved(run, watcher)
+
+    def save(trajectory: Trajectory) -> None:
+        nonlocal latest
+        latest = trajectory
+        try:
+            if trajectory.finished:
+                # First, so that a run that has ended always has its kernel.
+                write_kernel(run.path.parent, trajectory)
+            trajectory.save(run.path)
+        except UserError as error:
+            raise _SavingError(str(error)) from None
+
+    task, retries = plan.tasks[run.place.level, run.place.problem], plan.config.agent.llm_error_retries
+    try:
+        await run_agent(task, model, judge, saved=saved, on_step=save, retries=retries)
+    except (_SavingError, NoJudgeError):
+        raise
+    except Exception as error:
+        # A fault of ours in one run must not cost the others their night.
+        if latest is None:
+            raise
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        save(latest.model_copy(update={"status": Status.JUDGE_ERROR, "message": message, "finished_at": None}))
+    assert latest
+    summary = RunSummary.of(latest, run.place)
+    if summary.finished and summary.turns:
+        run.keep(summary)
+    return summary
+
+
+def _saved(run: StoredRun, watcher: Watcher) -> Trajectory | None:
+    for left_by_a_kill in run.path.parent.glob(".*.partial"):
+        left_by_a_kill.unlink()
+    if not run.path.exists():
+        return None
+    try:
+        saved = run.load()
+    except UserError as error:
+        run.path.replace(run.path.with_name(DAMAGED_FILE))
+        watcher.note(f"{error}. It is kept as {DAMAGED_FILE}, and the run starts again.")
+        return None
+    return saved if saved.turns else None

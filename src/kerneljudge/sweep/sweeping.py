@@ -1,0 +1,111 @@
+"""A sweep from its plan to its scores."""
+
+import asyncio
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from kerneljudge.agent.models import open_model
+from kerneljudge.cluster.judges import Judges, local_devices
+from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import write_atomically
+from kerneljudge.sweep.manifest import MANIFEST_FILE, Manifest
+from kerneljudge.sweep.plan import Plan
+from kerneljudge.sweep.progress import Progress, refreshing_pages
+from kerneljudge.sweep.resuming import Standing, take_stock
+from kerneljudge.sweep.scheduler import work_through
+from kerneljudge.sweep.scores import Scores, score
+from kerneljudge.sweep.summary import UNKNOWN_DEVICE, RunSummary
+from kerneljudge.sweep.tables import as_csv
+from kerneljudge.workers.devices import Device, find_devices
+
+SCORES_FILES = ("scores.json", "scores.csv")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The config's runs.
+    runs: list[RunSummary]
+    # Of everything in the folder.
+    scores: Scores
+
+
+def run_sweep(plan: Plan, progress: Progress, *, sandbox: bool = True) -> Outcome:
+    """Make the runs that have not ended. On Ctrl-C it returns what there is. The caller holds `locked(plan.folder)`."""
+    parallelism, report = plan.config.parallelism, plan.config.report
+    with ExitStack() as stack:
+
+        def start_judges() -> Judges:
+            where = parallelism.model_dump(include={"ray_address", "gpu_name"})
+            return stack.enter_context(
+                Judges(plan.device, most_gpus=parallelism.num_gpu_devices, sandbox=sandbox, **where)
+            )
+
+        # Local judges are started only if there is work, but only a cluster's judges know its GPUs.
+        judges = start_judges() if parallelism.ray_address else None
+        devices = judges.devices if judges else _local_devices(plan)
+        standing = take_stock(plan.folder, plan.manifest(devices[0]))
+        for line in describe(plan, standing, devices):
+            progress.note(line)
+        standing.manifest.save(plan.folder)
+        if pending := standing.pending:
+            progress.expect(len(standing.runs), [summary for _, summary in standing.runs if summary])
+            if report.enabled:
+                stack.enter_context(refreshing_pages(plan.folder, report.refresh_seconds))
+            with suppress(KeyboardInterrupt):
+                asyncio.run(work_through(plan, pending, judges or start_judges(), progress))
+    runs = [summary or run.summary() for run, summary in standing.runs]
+    scores = score([*runs, *standing.others], compare=True)
+    for name, text in zip(SCORES_FILES, (scores.model_dump_json() + "\n", as_csv(scores)), strict=True):
+        write_atomically(plan.folder / name, text)
+    return Outcome(runs, scores)
+
+
+def rehearse(plan: Plan) -> tuple[Standing, list[str]]:
+    """The plan in words, with what this machine lacks for it. It writes nothing and asks no server."""
+    lacks, devices = [], []
+    if not plan.config.parallelism.ray_address:
+        try:
+            devices = _local_devices(plan)
+        except UserError as error:
+            lacks.append(str(error))
+    device = devices[0] if devices else _assumed_device(plan)
+    standing = take_stock(plan.folder, plan.manifest(device))
+    for spec in plan.specs.values():
+        try:
+            open_model(spec)
+        except UserError as error:
+            lacks.append(str(error))
+    lines = describe(plan, standing, devices)
+    return standing, [*lines, *(f"It cannot start here: {lack}." for lack in dict.fromkeys(lacks))]
+
+
+def describe(plan: Plan, standing: Standing, devices: list[Device]) -> list[str]:
+    manifest, config = standing.manifest, plan.config
+    levels = Counter(f"on level {level}" if level else "without a level" for level, _ in plan.tasks)
+    tools = manifest.settings["tools"]
+    assert isinstance(tools, list)
+    lines = [
+        f"{len(plan.specs)} model(s) x {len(plan.tasks):,} problem(s) x {config.run.samples:,} sample(s) = "
+        f"{len(standing.runs):,} runs, {len(standing.pending):,} still to make, in {plan.folder}",
+        f"Models: {', '.join(plan.specs)}",
+        f"Problems: {', '.join(f'{count:,} {level}' for level, count in levels.items())}",
+        f"Conditions: {manifest.conditions}",
+        f"Tools: {', '.join(map(str, tools)) or 'none'}",
+    ]
+    if address := config.parallelism.ray_address:
+        lines.append(f"Judges: {len(devices) or 'those'} on the Ray cluster at {address}")
+    elif devices and devices[0].kind == "cuda":
+        lines.append(f"Judges: {len(devices)} of this machine's {len(find_devices('cuda'))} GPU(s)")
+    return [*lines, *standing.notes, *plan.notes]
+
+
+def _local_devices(plan: Plan) -> list[Device]:
+    return local_devices(plan.device, plan.config.parallelism.gpu_name, plan.config.parallelism.num_gpu_devices)
+
+
+def _assumed_device(plan: Plan) -> Device:
+    if not (plan.folder / MANIFEST_FILE).exists():
+        return Device(kind=plan.device or "cuda", name=f"{UNKNOWN_DEVICE} device")
+    conditions = Manifest.load(plan.folder).conditions
+    return Device(kind=plan.device or ("cpu" if conditions.backend == "cpp" else "cuda"), name=conditions.device)
