@@ -62,7 +62,7 @@ class Blame:
             # The device unit has these lines too, and nvcc is the judge of its own words.
             if any(name.startswith("__") and name not in ("__FILE__", "__LINE__") for name in names):
                 return True
-            if IN_HEADER in error.message and error.file is None:
+            if IN_HEADER in error.message:
                 return True
             unknown = _named(_UNKNOWN_ON_HOST, error)
             if "is not a member of 'at" in error.message or "is not a member of 'torch" in error.message:

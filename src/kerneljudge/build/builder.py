@@ -4,15 +4,16 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from kerneljudge.build import cache, diagnostics, toolchain
-from kerneljudge.build.compilation import LIBRARY, Outcome, compile_request
+from kerneljudge.build.compilation import LIBRARY, Outcome, compile_request, compile_triton_stub
 from kerneljudge.build.errors import Aborted, Cancelled, Error
 from kerneljudge.build.groundwork import Groundwork
 from kerneljudge.build.prefetch import static_requests
@@ -42,14 +43,14 @@ class Builder:
             raise UserError(f"{arch!r} is not an architecture; --arch takes one such as sm_90")
         self._commands, self._arch = commands, arch
         self._limit_bytes = cache.limit_bytes()
-        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._closing, self._lock, self._queue = threading.Event(), threading.Lock(), threading.Lock()
         self._background = ThreadPoolExecutor(64, thread_name_prefix="build")
         self._prefetched: dict[str, Future[_Result]] = {}
         self._trimmed_at = -float("inf")
         self._find_host, self._find_cuda = functools.cache(toolchain.find_host), functools.cache(toolchain.find_cuda)
         self.support_dir = cache.root() / "support"
         # A sandbox can only be given a folder that exists.
-        with _cache_errors():
+        with _our_errors():
             self.support_dir.mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
@@ -89,27 +90,40 @@ class Builder:
         )
 
     def _build(self, request: BuildRequest) -> _Result:
+        if request.kind == "triton_stub":
+            cc = toolchain.find_c_compiler()
+            with _our_errors():
+                compile_stub = functools.partial(compile_triton_stub, request, cc, self._commands, self._closing)
+                return self._cached(request, (cc, sys.version), compile_stub)
         if request.with_cuda and self._arch is None:
             raise UserError("there is no GPU to build CUDA code for; name an architecture with --arch, such as sm_90")
-        started, was_cached = time.perf_counter(), True
         with self._groundwork(cuda=request.with_cuda) as groundwork:
+            # Also for a library that is cached: what it links to may have been removed since.
+            groundwork.prepare()
+            tools = (groundwork.host.identity, groundwork.cuda and (groundwork.cuda.identity, self._arch))
+            return self._cached(request, tools, functools.partial(compile_request, request, groundwork, self._arch))
 
-            def make(folder: Path) -> None:
-                nonlocal was_cached
-                was_cached = False
-                outcome = compile_request(request, groundwork, self._arch, folder)
-                (folder / _OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")
+    def _cached(self, request: BuildRequest, tools: object, compile_into: Callable[[Path], Outcome]) -> _Result:
+        started, was_cached = time.perf_counter(), True
 
-            if request.kind == "extension":
-                groundwork.prepare()
-            cuda = groundwork.cuda and (groundwork.cuda.identity, self._arch)
-            key = cache.key_of(request.model_dump_json(), groundwork.host.identity, cuda, cache.root(), _own_code())
-            try:
-                with cache.entry("libraries", key, make) as folder:
-                    outcome = Outcome.model_validate_json((folder / _OUTCOME).read_bytes())
-                    library = None if outcome.errors else folder / LIBRARY
-            except Aborted as error:
-                outcome, library = Outcome(errors=(Error(message=str(error)),)), None
+        def make(folder: Path) -> None:
+            nonlocal started, was_cached
+            # The queue keeps this process's builds in order, which polling for a turn would not.
+            with contextlib.ExitStack() as turn:
+                if request.kind == "extension":
+                    with self._queue:
+                        turn.enter_context(cache.turn(self._closing))
+                started, was_cached = time.perf_counter(), False
+                (folder / _OUTCOME).write_text(compile_into(folder).model_dump_json(), encoding="utf-8")
+
+        # Libraries name the support folder by its path.
+        key = cache.key_of(request.model_dump_json(), tools, self.support_dir, _own_code())
+        try:
+            with cache.entry("libraries", key, make) as folder:
+                outcome = Outcome.model_validate_json((folder / _OUTCOME).read_bytes())
+                library = None if outcome.errors else folder / LIBRARY
+        except Aborted as error:
+            outcome, library = Outcome(errors=(Error(message=str(error)),)), None
         if not was_cached:
             self._trim_now_and_then()
         return _Result(outcome, library, was_cached, time.perf_counter() - started)
@@ -119,11 +133,8 @@ class Builder:
         host = self._find_host()
         if cuda and not host.torch_has_cuda:
             raise UserError("the installed PyTorch is for the CPU only; install its CUDA build to compile CUDA code")
-        try:
-            with _cache_errors(), contextlib.ExitStack() as held:
-                yield Groundwork(self._commands, host, self._find_cuda() if cuda else None, self._closing, held)
-        except Cancelled:
-            raise ServerStoppedError("the builder was closed") from None
+        with _our_errors(), contextlib.ExitStack() as held:
+            yield Groundwork(self._commands, host, self._find_cuda() if cuda else None, self._closing, held)
 
     def _trim_now_and_then(self) -> None:
         with self._lock:
@@ -142,9 +153,11 @@ def _touched(library: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _cache_errors() -> Iterator[None]:
+def _our_errors() -> Iterator[None]:
     try:
         yield
+    except Cancelled:
+        raise ServerStoppedError("the builder was closed") from None
     except OSError as error:
         raise UserError(f"cannot use the build cache {cache.root()}: {error.strerror}; see KERNELJUDGE_CACHE") from None
 

@@ -6,11 +6,13 @@ import hashlib
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from kerneljudge.build.errors import Cancelled
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import cache_dir
 
@@ -48,7 +50,7 @@ def clear() -> int:
 
 
 def trim(limit: int, *, grace_s: float = _GRACE_S) -> int:
-    """Remove what killed builds left, then the entries unused for longest until the rest fits. Gives the bytes freed."""
+    """Remove what killed builds left, then the entries longest unused until the rest fits. Gives the bytes freed."""
     freed = sum(map(_remove, list(root().glob("scratch/*"))))
     entries = sorted(
         (_used_at(entry), _size(entry), entry) for shelf in _SHELVES for entry in root().glob(f"{shelf}/*")
@@ -93,17 +95,17 @@ def scratch() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def core(cancelled: Callable[[], bool]) -> Iterator[None]:
-    """One of as many turns as there are cores, shared by all processes that use this cache."""
-    cores = len(os.sched_getaffinity(0))
-    while not cancelled():
-        for number in range(cores):
-            with _locked(root() / "locks" / f"core-{number}", wait=False) as got:
+def turn(closing: threading.Event) -> Iterator[None]:
+    """A build's turn, among all processes that use this cache. A build keeps about two cores busy."""
+    turns = max(2, len(os.sched_getaffinity(0)) // 2)
+    while True:
+        for number in range(turns):
+            with _locked(root() / "locks" / f"turn-{number}", wait=False) as got:
                 if got:
                     yield
                     return
-        time.sleep(0.01)
-    yield
+        if closing.wait(0.01):
+            raise Cancelled
 
 
 @contextlib.contextmanager

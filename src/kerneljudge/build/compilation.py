@@ -2,6 +2,7 @@
 
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from threading import Event
 
 from kerneljudge.build import cache
 from kerneljudge.build.errors import Cancelled, Error, Rejected, read_errors
@@ -10,9 +11,12 @@ from kerneljudge.build.groundwork import Groundwork
 from kerneljudge.build.records import BuildRequest
 from kerneljudge.build.sources import Compiled, SourceCompiler
 from kerneljudge.build.steps import Steps, write_files
+from kerneljudge.build.toolchain import python_headers
 from kerneljudge.common.records import Record
+from kerneljudge.workers.commands import Commands
 
 LIBRARY = "library.so"
+_SOURCES_AT_ONCE = 4
 # After one error, how long the device code may take to show its own.
 _OTHER_ERRORS_WAIT_S = 0.7
 
@@ -40,18 +44,32 @@ def compile_request(request: BuildRequest, groundwork: Groundwork, arch: str | N
     return Outcome(kernels=tuple(kernels), fallback_reason=min(reasons, default=None))
 
 
+def compile_triton_stub(request: BuildRequest, cc: str, commands: Commands, closing: Event, into: Path) -> Outcome:
+    """Triton's own command. Its flags are single words already, as it uses no shell."""
+    includes = [f"-I{folder}" for folder in (*request.include_paths, python_headers())]
+    argv = [cc, f"./{request.sources[0]}", "-O3", "-shared", "-fPIC", "-Wno-psabi", "-o", LIBRARY]
+    with cache.scratch() as workspace:
+        step = Steps(commands, workspace, closing).run(
+            [*argv, *request.ldflags, *includes, *request.cflags], files=request.files
+        )
+        if not step.ok:
+            return Outcome(errors=tuple(read_errors(step.output, request.files)))
+        (into / LIBRARY).write_bytes(step.read(LIBRARY))
+    return Outcome()
+
+
 def _compile_sources(
     request: BuildRequest, flags: Flags, groundwork: Groundwork, steps: Steps, reasons: list[str]
 ) -> list[Compiled]:
     quick = steps.cancellable()
     slow = quick.cancellable()
-    # A source needs a thread for itself, and for its check, its host code and its device code.
-    with ThreadPoolExecutor(4 * len(request.sources)) as pool:
+    # A source has its check, its host code and its device code compiled at once.
+    with ThreadPoolExecutor(3 * _SOURCES_AT_ONCE) as pool, ThreadPoolExecutor(_SOURCES_AT_ONCE) as sources:
         compilers = [
             SourceCompiler(request, flags, groundwork, pool, file, quick, slow, slow.cancel, reasons)
             for file in request.sources
         ]
-        futures = [pool.submit(compiler.compile) for compiler in compilers]
+        futures = [sources.submit(compiler.compile) for compiler in compilers]
         try:
             while wait(futures, timeout=0.02, return_when=FIRST_EXCEPTION).not_done:
                 if slow.cancel.is_set() or any(future.done() and future.exception() for future in futures):

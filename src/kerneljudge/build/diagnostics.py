@@ -14,7 +14,7 @@ _LINE_LIMIT = 160
 _NEIGHBOURS = 12
 _BINDING = re.compile(r'm\.def\("([^"]*)", (?:torch::wrap_pybind_function\()?\1\)?, "')
 _HINTS = {
-    r"'(?:getCurrentCUDA\w+|getDefaultCUDAStream|getCurrentDeviceProperties)' is not a member": "ATen/cuda/CUDAContext.h",
+    r"'(?:getCurrent\w+|getDefaultCUDAStream|getDeviceProperties)' is not a member": "ATen/cuda/CUDAContext.h",
     r"'(?:Optional)?CUDAGuard' is not a member": "c10/cuda/CUDAGuard.h",
     r"'C10_CUDA_\w*CHECK' was not declared": "c10/cuda/CUDAException.h",
 }

@@ -1,5 +1,6 @@
 """The ways in which a compilation ends early, and reading the compilers' errors."""
 
+import itertools
 import posixpath
 import re
 
@@ -48,10 +49,11 @@ _OTHER_ERROR = re.compile(
 # Where the candidate's code led to an error that is placed in a header.
 _CAUSE_BEFORE = re.compile(rf"{_GCC_PLACE}\s+required from|(?:In file included)?\s+from (?P<including>[^:\n]+):(\d+)")
 _CAUSE_AFTER = re.compile(r"at line (?P<line>\d+) of (?P<file>.+)")
-_SUMMARY = re.compile(r"ld returned \d+ exit status|Ptx assembly aborted")
+_NO_ERROR = re.compile(r"^ |warning|note:|ld returned \d+ exit status|Ptx assembly aborted")
 _SOURCE_FOLDER = "../src/"
 _FOLDERS = re.compile(r"(?<![\w.>)])(?:\.\./(?:step-\w+|src)/|/(?:[^\s/:'\"]+/)+)")
-_LINE_LIMIT = 2000
+_LINE_LIMIT = 20_000
+IN_HEADER = " (in the header "
 
 
 def read_errors(output: str, files: dict[str, str]) -> list[Error]:
@@ -67,9 +69,8 @@ def read_errors(output: str, files: dict[str, str]) -> list[Error]:
             details = _details(lines, number)
             errors.append(_placed_error(placed, details, files, cause))
             cause = None
-        elif not line.startswith(" ") and "warning" not in line and not _SUMMARY.search(line):
-            if other := _OTHER_ERROR.search(line):
-                errors.append(Error(message=_FOLDERS.sub("", other["message"] or other["linker"])))
+        elif (other := _OTHER_ERROR.search(line)) and not _NO_ERROR.search(line):
+            errors.append(Error(message=_FOLDERS.sub("", other["message"] or other["linker"])))
     last = next((line for line in reversed(lines) if line.strip()), "the compiler failed without a message")
     return list(dict.fromkeys(errors)) or [Error(message=_FOLDERS.sub("", last))]
 
@@ -91,7 +92,7 @@ def _placed_error(
         line, near = int(placed["line"]), ""
         if column := placed.groupdict().get("column"):
             near = source_line(files, file, line)[int(column) - 1 :]
-        for echo, mark in zip(details, details[1:], strict=False):
+        for echo, mark in itertools.pairwise(details):
             if mark.strip() == "^":
                 near = echo[len(mark) - 1 :]
         return Error(message=message, file=file, line=line, near=near[:16])
@@ -100,9 +101,6 @@ def _placed_error(
             cause = (own, int(after["line"]))
     message = f"{message}{IN_HEADER}{placed['file'].rpartition('/')[2]})"
     return Error(message=message, file=cause[0], line=cause[1]) if cause else Error(message=message)
-
-
-IN_HEADER = " (in the header "
 
 
 def _own(file: str, files: dict[str, str]) -> str | None:

@@ -53,9 +53,10 @@ class Groundwork:
         return self._precompiled("full", "#include <torch/extension.h>\n", [f"-std=c++{self.host.standard}"])
 
     def slim_header(self, standard: int | None = None, target: Sequence[str] = ()) -> Path:
-        flags = [f"-std=c++{standard or self.host.standard}", *target]
+        flags = [f"-std=c++{standard or self.host.standard}", f"-I{NATIVE / 'shadow'}", *target]
         processor = _processor() if any(flag.endswith("=native") for flag in target) else ""
-        return self._precompiled("slim", _native("slim.h"), flags, _native("binding.h"), _native("bridge.h"), processor)
+        included = ("binding.h", "bridge.h", "shadow/ATen/Context.h", "shadow/ATen/DeviceGuard.h")
+        return self._precompiled("slim", _native("slim.h"), flags, *map(_native, included), processor)
 
     def _precompiled(self, name: str, text: str, flags: Sequence[str], *inputs: str) -> Path:
         argv = [*self._cxx(), "-O2", *flags, f"-I{NATIVE}", "-x", "c++-header", "header.h", "-o", "header.h.gch"]

@@ -83,7 +83,7 @@ class HostCompiler:
     ) -> Step:
         lines = [*(() if self.extra.optimises else _NOT_OPTIMISED), *self.prelude, *prelude]
         text = "\n".join([*lines, f'#line 1 "{self.file}"', self.text + ending])
-        argv = [
+        argv: list[str | Path] = [
             self.groundwork.host.cxx,
             *options,
             *self.flags.common,

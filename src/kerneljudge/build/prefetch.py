@@ -1,4 +1,4 @@
-"""Guesses a candidate's `load_inline` calls from its syntax, without running any of it. A wrong guess costs only time."""
+"""A candidate's `load_inline` calls, guessed from its syntax without running it. A wrong guess costs only time."""
 
 import ast
 import contextlib

@@ -34,9 +34,9 @@ _HOST_STANDARD = {
     "set": r"std::set",
     "thread": r"std::thread",
 }
+_CONTEXT = r"globalContext|manual_seed|hasCUDA|getNumGPUs"
 _HOST_TORCH = {
-    "ATen/Context.h": r"globalContext|manual_seed|hasCUDA",
-    "ATen/DeviceGuard.h": r"device_of|(?:Optional)?DeviceGuard",
+    "ATen/Context.h": _CONTEXT,
     "ATen/ExpandUtils.h": r"expand_inplace|expand_outplace|infer_size",
     "ATen/Parallel.h": r"parallel_for|parallel_reduce|get_num_threads|get_thread_num",
     "ATen/TensorIndexing.h": r"indexing",
@@ -53,21 +53,25 @@ _DEVICE_TORCH = {
     "c10/util/complex.h": r"(?:c10|at)::complex",
     "ATen/core/TensorAccessor.h": r"\w*TensorAccessor\d*|\w+PtrTraits",
 }
-_WHOLE_CONTEXT = re.compile(
-    r"(?:cublas|cusparse|cusolver|CUBLAS|AT_CUDA_|TORCH_CU[A-Z]+_CHECK|getCurrentCUDA(?:Blas|Sparse|Solver))\w*"
-    r"|get(?:Current)?DeviceProperties|cuda::(?:warp_size|is_available|getNumGPUs)"
-)
+# These make the headers of native/shadow give way to the real ones.
+_SWITCHES = {
+    "KERNELJUDGE_WHOLE_CONTEXT": _CONTEXT,
+    "KERNELJUDGE_WHOLE_CUDA_CONTEXT": (
+        r"(?:cublas|cusparse|cusolver|CUBLAS|AT_CUDA_|TORCH_CU[A-Z]+_CHECK|getCurrentCUDA(?:Blas|Sparse|Solver))\w*"
+        r"|get(?:Current)?DeviceProperties|cuda::(?:warp_size|is_available|getNumGPUs)"
+    ),
+}
 _FACTORY = re.compile(r"^inline at::Tensor (\w+)\(.*?^}", re.MULTILINE | re.DOTALL)
 _API = "include/torch/csrc/api/include"
 
 
-def _includes(table: dict[str, str], names: Set[str], has: Has) -> list[str]:
+def _wanted(table: dict[str, str], names: Set[str]) -> list[str]:
     listed = "\n".join(names)
-    return [
-        f"#include <{header}>"
-        for header, pattern in table.items()
-        if re.search(f"(?m)^(?:{pattern})$", listed) and has(header)
-    ]
+    return [key for key, pattern in table.items() if re.search(f"(?m)^(?:{pattern})$", listed)]
+
+
+def _includes(table: dict[str, str], names: Set[str], has: Has) -> list[str]:
+    return [f"#include <{header}>" for header in _wanted(table, names) if has(header)]
 
 
 def device_prelude(names: Set[str], index: HeaderIndex, level: Level) -> list[str]:
@@ -96,7 +100,7 @@ def slim_prelude(torch: Path, names: Set[str], has: Has, *, extension: bool) -> 
         text for name, text in _factories(torch) if name in called and (name != "tensor" or "torch::tensor" in names)
     ]
     return [
-        *(["#define KERNELJUDGE_WHOLE_CONTEXT"] if any(map(_WHOLE_CONTEXT.fullmatch, names)) else []),
+        *(f"#define {switch}" for switch in _wanted(_SWITCHES, names)),
         *_includes(_STANDARD | _HOST_STANDARD | _HOST_TORCH, names, has),
         *(f"#include <ATen/ops/{name}.h>" for name in sorted(operators)),
         _types(torch),

@@ -68,6 +68,7 @@ class Build(Record):
     kernels: tuple[str, ...] = ()
     message: str = ""
     diagnostics: tuple[Diagnostic, ...] = ()
+    # Without the one-time set-up and the wait for a turn.
     wall_s: float
     # Why it left the fast path, if it did; also for a cached build.
     fallback_reason: str | None = None

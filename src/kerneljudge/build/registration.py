@@ -85,7 +85,8 @@ def tables(host: Symbols, device: Symbols, fatbin: str) -> str:
     """To be appended to the host unit's assembly, where its private symbols are in reach."""
     if missing := host.kernels.keys() - device.kernels.keys():
         raise Unsupported(f"no device code for {kernel_base_name(min(missing))}")
-    names, kernels, variables = [], [], []
+    names: list[str] = []
+    kernels, variables = [], []
     for plain, stub_and_slot in host.kernels.items():
         # Or another library's kernel of the same name could take their place.
         kernels += [f".hidden {stub_and_slot}", f".quad {stub_and_slot}, .Lkerneljudge_name{len(names)}"]

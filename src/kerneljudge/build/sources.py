@@ -1,4 +1,4 @@
-"""One source file to one object: on the fast path where that is sure to give PyTorch's outcome, else as PyTorch does."""
+"""One source file to one object: on the fast path if that surely gives PyTorch's outcome, else as PyTorch does."""
 
 import contextlib
 import threading
@@ -122,9 +122,9 @@ class SourceCompiler:
             assembly = self._host_code(host, prelude, partial(blame.host, unit), has_extension=has_extension)
             if "kerneljudge_device_only" in assembly:
                 raise Unsupported("host code calls a __device__ function")
+            on_host = registration.host_symbols(self.slow, assembly)
         except (Rejected, Unsupported, Cancelled) as failure:
             raise _with_device_errors(failure, early) from None
-        on_host = registration.host_symbols(self.slow, assembly)
         device, on_device = early.result() if early else device_code(registration.instances(on_host))
         tables = registration.tables(on_host, on_device, f"../{device.folder.name}/unit.fatbin")
         return Compiled(self._assemble(assembly + tables), on_device.kernel_names())

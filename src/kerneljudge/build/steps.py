@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from kerneljudge.build import cache
 from kerneljudge.build.errors import Aborted, Cancelled
 from kerneljudge.build.toolchain import toolchain_folders
 from kerneljudge.common.errors import UserError
@@ -74,17 +73,16 @@ class Steps:
     def run(self, argv: Sequence[str | Path], *, files: Mapping[str, str] = {}, readable: Sequence[Path] = ()) -> Step:
         folder = Path(tempfile.mkdtemp(prefix="step-", dir=self.workspace))
         write_files(folder, files)
-        with cache.core(self.cancel.is_set):
-            if self.cancel.is_set():
-                raise Cancelled
-            finished = self.commands.run(
-                argv,
-                scratch=folder,
-                readable=[self.workspace, *toolchain_folders(), *readable],
-                environment={"LC_ALL": "C"},
-                timeout_s=TIME_LIMIT_S,
-                cancel=self.cancel,
-            )
+        if self.cancel.is_set():
+            raise Cancelled
+        finished = self.commands.run(
+            argv,
+            scratch=folder,
+            readable=[self.workspace, *toolchain_folders(), *readable],
+            environment={"LC_ALL": "C"},
+            timeout_s=TIME_LIMIT_S,
+            cancel=self.cancel,
+        )
         if self.cancel.is_set():
             raise Cancelled
         if finished.limit:

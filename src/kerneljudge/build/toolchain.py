@@ -33,8 +33,7 @@ class Host:
 
     @property
     def include_dirs(self) -> list[Path]:
-        python = Path(sysconfig.get_path("include", scheme="posix_prefix"))
-        return [self.torch / "include", self.torch / "include/torch/csrc/api/include", python]
+        return [self.torch / "include", self.torch / "include/torch/csrc/api/include", python_headers()]
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def find_host() -> Host:
         raise UserError(f"cannot read the compiler flags of the PyTorch in {torch}; kerneljudge knows 2.11 to 2.14")
     version = _output(cxx, "--version")
     release = (torch / "version.py").read_text(encoding="utf-8")
-    host = Host(
+    return Host(
         cxx=Path(cxx).absolute(),
         is_gcc="Free Software Foundation" in version,
         torch=torch,
@@ -83,9 +82,21 @@ def find_host() -> Host:
         nvcc_flags=tuple(re.findall(r"'(.+?)'", nvcc_flags[1])),
         identity=repr((cxx, version, str(torch), release, sys.version, [*map(os.environ.get, _COMPILER_VARIABLES)])),
     )
-    if not (host.include_dirs[-1] / "Python.h").exists():
-        raise UserError(f"Python's C headers are not in {host.include_dirs[-1]}. Install them (python3-dev on Debian)")
-    return host
+
+
+def find_c_compiler() -> str:
+    """The one that Triton would use."""
+    for name in [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]:
+        if found := shutil.which(name):
+            return found
+    raise UserError("no C compiler, which Triton needs. Install gcc, or set CC")
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include", scheme="posix_prefix"))
+    if not (folder / "Python.h").exists():
+        raise UserError(f"Python's C headers are not in {folder}. Install them (python3-dev on Debian)")
+    return folder
 
 
 def find_cuda() -> Cuda:
@@ -106,7 +117,7 @@ def find_cuda() -> Cuda:
 
 @functools.cache
 def toolchain_folders() -> tuple[Path, ...]:
-    """What a sandbox must be able to read, beside the system and Python, to run the compilers or load what they make."""
+    """What a sandbox must read, beside the system and Python, to run the compilers or load what they make."""
     programs = filter(
         None, (shutil.which(os.environ.get(name, usual)) for name, usual in (("CXX", "c++"), ("CC", "cc")))
     )
