@@ -3,12 +3,18 @@
 import re
 import textwrap
 
-_BLOCK = re.compile(r"(?<!`)(?P<fence>`{3,})[^`\n]*\n(?P<code>.*?)^[ \t]*(?P=fence)`*[ \t]*$", re.DOTALL | re.MULTILINE)
+# A block that is never closed takes the rest of the text, so that the search stays linear.
+_BLOCK = re.compile(
+    r"(?<!`)(?P<fence>`{3,}+)[ \t]*+[^`\s]*+[ \t]*+\n(?P<code>.*?)(?:(?P<closed>^[ \t]*+(?P=fence)`*+[ \t]*+$)|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
 
 
 def kernel_in(text: str) -> str | None:
     """The last fenced block that defines ModelNew; those after it only show how to use it."""
-    blocks = [textwrap.dedent(match["code"]) for match in _BLOCK.finditer(text.replace("\r\n", "\n"))]
+    blocks = [
+        textwrap.dedent(match["code"]) for match in _BLOCK.finditer(text.replace("\r\n", "\n")) if match["closed"]
+    ]
     return next((code for code in reversed(blocks) if re.search(r"class\s+ModelNew\b|\bModelNew\s*=", code)), None)
 
 

@@ -9,6 +9,8 @@ from kerneljudge.agent.tool import Arguments, KernelChoice, RevisionChoice, Tool
 from kerneljudge.agent.trajectory import ToolResult
 from kerneljudge.agent.workbench import CallError, Workbench
 
+HINT_CHARS = 300
+
 
 class Edit(Arguments):
     old: str = Field(min_length=1, description="Text that occurs exactly once in the file.")
@@ -69,7 +71,7 @@ def _why_not_once(old: str, code: str) -> str | None:
         return f"occurs {len(starts)} times (lines {places}). Include more of the text around it."
     lines = code.split("\n")
     absent = next((line for line in old.split("\n") if line not in code), "")
-    nearest = difflib.get_close_matches(absent, lines, n=1) if absent else []
+    nearest = difflib.get_close_matches(absent[:HINT_CHARS], lines, n=1) if absent else []
     hint = f" The nearest is line {lines.index(nearest[0]) + 1}:\n{nearest[0]}" if nearest else ""
     return f"is not in it. It must match exactly, white space too.{hint}"
 

@@ -41,8 +41,8 @@ async def run_agent(
 ) -> Trajectory:
     """Run the task to its end, or go on with `saved`. `on_step` gets the trajectory after every change.
 
-    A failure of the provider, the problem or the judge is the trajectory's status. Cancelling the run gives
-    `on_step` an interrupted one.
+    A failure of the provider, the problem or a verdict is the trajectory's status. Before a cancellation or any
+    other exception is raised, `on_step` gets a trajectory that can go on.
     """
     if saved and (differences := task.differences(saved, model.info, judge.device)):
         raise UserError(f"the saved run differs from this one in its {', '.join(differences)}")
@@ -69,8 +69,9 @@ async def run_agent(
         run.update(status=Status.PROBLEM_ERROR, message=str(error), finished_at=datetime.now(UTC))
     except _JudgeError as error:
         run.update(status=Status.JUDGE_ERROR, message=str(error))
-    except UserError as error:
-        run.update(status=Status.JUDGE_ERROR, message=str(error))
+    except Exception as error:
+        # Its text may name the user's folders, so it goes to the caller alone.
+        run.update(status=Status.JUDGE_ERROR, message=f"kerneljudge stopped with a {type(error).__name__}.")
         raise
     except (asyncio.CancelledError, KeyboardInterrupt):
         if not run.trajectory.finished:
@@ -176,8 +177,11 @@ class _Run:
             return "Not run: this call was cut off."
         if call.name not in offered and not call.implied:
             return f"There is no tool named {call.name!r}. The tools are: {', '.join(offered) or 'none'}."
-        if calls_made >= self.trajectory.budget.calls and call.name != SUBMIT.name:
-            return "Not run: the budget of tool calls is spent."
+        if call.name != SUBMIT.name:
+            return "Not run: the budget of tool calls is spent." if calls_made >= self.trajectory.budget.calls else None
+        named = isinstance(call.arguments, str) or any(call.arguments.values())
+        if not named and any(made.result and not (made.result.ok or made.result.revision) for made in turn.calls):
+            return "Not run: an earlier call was refused, so the latest revision may not be the one that you mean."
         return None
 
     async def _finish(self, stop: Stop) -> None:

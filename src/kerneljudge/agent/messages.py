@@ -54,7 +54,8 @@ def _response(turn: Turn) -> ai.ModelResponse:
         if isinstance(part, Reasoning):
             parts.append(ai.ThinkingPart(**{"content": part.text, **echo}))
         elif isinstance(part, Text):
-            parts.append(ai.TextPart(part.text, **echo))
+            # Anthropic refuses a blank block. One with an id must stay: OpenAI ties it to the reasoning before it.
+            parts += [ai.TextPart(part.text, **echo)] if part.text.strip() or "id" in echo else []
         elif not part.implied:
             parts.append(ai.ToolCallPart(_legal_name(part), part.arguments, part.id, **echo))
     response_echo: dict[str, Any] = turn.echo

@@ -12,7 +12,10 @@ from pydantic_ai import exceptions as errors
 from pydantic_ai.direct import model_request
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import infer_provider_class
+from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
@@ -23,7 +26,6 @@ from kerneljudge.agent.models import ContextError, ModelSpec, ProviderError
 from kerneljudge.agent.trajectory import ModelInfo, Reply, Usage
 from kerneljudge.common.errors import UserError
 
-PROVIDER_OF_API = {"chat": "openai-chat", "responses": "openai-responses"}
 PROVIDER_OF_PREFIX = {"gpt-": "openai", "claude-": "anthropic"}
 CAUSES = {
     errors.ModelAuthenticationError: "the provider refused the API key",
@@ -59,15 +61,16 @@ class ProviderModel:
             ToolDefinition(name=t.name, description=t.description, parameters_json_schema=t.parameters, strict=False)
             for t in conversation.prompt.tools
         ]
-        started = time.perf_counter()
+        messages, started = to_messages(conversation), time.perf_counter()
         try:
             response = await model_request(
                 self._model,
-                to_messages(conversation),
+                messages,
                 model_settings=cast(ModelSettings, dict(self._settings)),
                 model_request_parameters=ModelRequestParameters(function_tools=tools),
             )
-        except (errors.AgentRunError, errors.UserError) as error:
+        except Exception as error:
+            # The SDKs don't validate what a server answers, so a strange answer can raise anything.
             raise self._explain(error) from None
         self._has_answered = True
         if response.finish_reason == "error":
@@ -138,7 +141,11 @@ def _connect(spec: ModelSpec) -> Model:
             options["base_url"] = str(AnyHttpUrl(spec.base_url))
         except ValidationError as error:
             raise UserError(f"the base URL is not like http://127.0.0.1:8000/v1 ({faults(error)})") from None
-        name = f"{PROVIDER_OF_API.get(spec.api, spec.api)}:{spec.name}"
+        if spec.api == "chat":
+            # What OpenAI's own endpoint refuses for a model of this name, a gateway may well take.
+            profile = OpenAIModelProfile(openai_chat_function_tools_require_reasoning_off=False)
+            return OpenAIChatModel(spec.name, provider=OpenAIProvider(**options), profile=profile)
+        name = f"{'openai-responses' if spec.api == 'responses' else spec.api}:{spec.name}"
     else:
         usual = (f"{provider}:" for prefix, provider in PROVIDER_OF_PREFIX.items() if spec.name.startswith(prefix))
         name = next(usual, "") + spec.name

@@ -48,14 +48,17 @@ def run_into(
                     )
                 await run_agent(task, model, judge, saved=saved, on_step=on_step, retries=retries)
 
-    with LiveRun(saved) as live, suppress(KeyboardInterrupt):
-        asyncio.run(work())
+    try:
+        with LiveRun(saved) as live, suppress(KeyboardInterrupt):
+            asyncio.run(work())
+    finally:
+        # The user may have edited the kernel of a run that had already ended.
+        if latest and (latest is not saved or not (folder / KERNEL_FILE).exists()):
+            write_kernel(folder, latest)
+        if latest:
+            write_run_page(latest, folder / PAGE_FILE)
     if latest is None:
         return 2
-    # The user may have edited the kernel of a run that had already ended.
-    if latest is not saved or not (folder / KERNEL_FILE).exists():
-        write_kernel(folder, latest)
-    write_run_page(latest, folder / PAGE_FILE)
     _report(folder, latest, as_json)
     return exit_code([latest.status]) if latest.finished else 2
 

@@ -1,0 +1,67 @@
+import asyncio
+import os
+import sys
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from kerneljudge.agent.toolbox import TOOLS
+from kerneljudge.judge.settings import Settings
+from kerneljudge.mcp import make_server
+from kerneljudge.problems.catalog import find_problems
+
+
+@pytest.fixture
+def folder(tmp_path, files):
+    level = tmp_path / "my problems" / "level1"
+    level.mkdir(parents=True)
+    (level / "1_triple.py").write_text(files.problem)
+    (level / "notes.py").write_text("TOKEN = 'private'")
+    (tmp_path / "outside.py").write_text(files.problem)
+    return level.parent
+
+
+async def ask(client, tool, *, error=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert bool(result.is_error) == error, result.content
+    return result.content[0].text
+
+
+def test_a_client_works_on_a_problem_over_stdio(folder, files):
+    arguments = ["-m", "kerneljudge", "mcp", str(folder), "--device", "cpu", "--allow-pytorch-only"]
+
+    async def work():
+        async with Client(
+            StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+        ) as client:
+            listed = {tool.name: tool for tool in (await client.list_tools()).tools}
+            assert all(listed[name].description == tool.spec.description for name, tool in TOOLS.items())
+            name = await ask(client, "list_problems")
+            assert name == "level1/1_triple"
+            assert files.problem in await ask(client, "read_problem", name=name)
+            assert "incorrect" in await ask(client, "run_correctness", kernel_code=files.wrong)
+            await ask(client, "edit_kernel", edits=[{"old": "x + x", "new": "x * 3"}])
+            result = (await client.call_tool("submit_kernel", {})).meta["kerneljudge/result"]
+            assert (result["revision"], result["verdict"]["status"]) == (2, "correct")
+
+    asyncio.run(work())
+
+
+def test_problems_keep_their_own_revisions_and_bad_calls_say_why(judge, folder, files):
+    async def work():
+        async with Client(make_server(judge, find_problems([folder]), Settings(), None)) as client:
+            assert judge.device.name in await ask(client, "get_gpu_specs")
+            assert "Open the problem first" in await ask(client, "run_correctness", error=True)
+            for name in ("../outside", "level1/notes", str(folder.parent / "outside")):
+                assert "no problem named" in await ask(client, "read_problem", name=name, error=True)
+            assert "Model" in await ask(client, "add_problem", name="bad", problem_code="x = 1", error=True)
+            assert "no tool named" in await ask(client, "nothing", error=True)
+
+            assert "Rules:" in await ask(client, "add_problem", name="mine", problem_code=files.problem)
+            assert "compile_error" in await ask(client, "compile_kernel", kernel_code="def broken(")
+            await ask(client, "read_problem", name="level1/1_triple")
+            assert "no revision yet" in await ask(client, "read_kernel", error=True)
+            assert await ask(client, "read_kernel", problem="mine") == "def broken("
+            assert await ask(client, "list_problems", contains="MINE") == "mine"
+
+    asyncio.run(work())
