@@ -142,3 +142,10 @@ def test_running_out_of_memory_is_blamed_on_whoever_did(gpu_judge, sources, prob
     assert (verdict.status, "out of memory" in verdict.message) == ("runtime_error", True)
     verdict = gpu_judge.evaluate(sources.problem(greedy), sources.candidate(RIGHT), LENIENT)
     assert (verdict.status, "does not fit" in verdict.message) == ("problem_error", True)
+
+
+def test_the_fork_server_has_not_touched_cuda(judge, sources, problem):
+    """Even a question about GPUs marks later forks, with or without one."""
+    candidate = sources.candidate("import triton\nassert not torch.cuda._is_in_bad_fork()\n" + RIGHT)
+    verdict = judge.evaluate(problem, candidate, LENIENT, timed=False)
+    assert verdict.status == "correct", verdict.message

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,9 +110,10 @@ def find_difference(got: Tensor, tolerance: Tolerance, device: torch.device) -> 
             wrong += count
             # Where nothing is allowed, the largest error is the worst.
             excess = (error / allowed.clamp(min=1e-200)).nan_to_num_(math.inf, math.inf).clamp_(min=1)
-            at = torch.unravel_index(excess.masked_fill_(right, 0).argmax(), right.shape)
+            # PyTorch's own unravel_index imports sympy, which takes a second.
+            at = tuple(map(int, np.unravel_index(int(excess.masked_fill_(right, 0).argmax()), right.shape)))
             if float(excess[at]) > worst[0]:
-                place = tuple(part.start + int(offset) for part, offset in zip(index, at, strict=True))
+                place = tuple(part.start + offset for part, offset in zip(index, at, strict=True))
                 values = (float(tensor.expand(right.shape)[at]) for tensor in (expected_wide, mine_wide, allowed))
                 worst = (float(excess[at]), place, *values)  # type: ignore[assignment]
     return Difference(is_wrong, wrong, *worst) if wrong else None

@@ -48,7 +48,7 @@ class Packer:
 
     def _pack_dense(self, tensor: Tensor) -> Any:
         # A dense layout is kept, so the copy is one run of bytes whatever the order of its axes.
-        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        strides = _dense_strides(tensor)
         node = {"tensor": str(tensor.dtype), "shape": tensor.shape, "strides": strides, "offset": self.end}
         self.end += _aligned(tensor.nbytes)
         if self.end <= self._arena.numel():
@@ -93,6 +93,11 @@ def _view(node: Mapping[str, Any], arena: Tensor, start: int) -> Tensor:
     # A storage of its own, so that it looks like any other tensor; it can't grow, so strides can't leave it.
     storage = arena.untyped_storage()[offset : offset + size]
     return arena.new_empty(0, dtype=dtype).set_(storage, 0, shape, node["strides"])
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those that `clone` gives."""
+    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:

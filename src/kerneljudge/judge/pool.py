@@ -15,7 +15,6 @@ from kerneljudge.workers.devices import Device
 from kerneljudge.workers.forkserver import ForkServer, Job, Worker
 from kerneljudge.workers.leases import Lease
 
-_MODULE = "kerneljudge.judge.worker"
 # A new problem takes three at once: its referee, its reference's runner and a candidate's.
 _SPARES = 3
 _START_TIMEOUT_S = 120
@@ -42,7 +41,7 @@ class WorkerPool:
         with self._lock:
             if "triton" in source and not self._has_triton:
                 self._has_triton = True
-                self._server.preload(f"{_MODULE}:preload_triton")
+                self._server.preload("kerneljudge.judge.preload:preload_triton")
                 self._discard_spares()
 
     def take(self) -> Worker:
@@ -79,7 +78,7 @@ class WorkerPool:
             return closed
 
     def _start_server(self) -> None:
-        self._server = ForkServer([f"{_MODULE}:preload"], sandbox=self._sandbox)
+        self._server = ForkServer(["kerneljudge.judge.preload:preload"], sandbox=self._sandbox)
         self._has_triton = False
 
     def _top_up(self) -> None:
@@ -93,7 +92,7 @@ class WorkerPool:
     def _start_worker(self, server: ForkServer) -> Worker:
         environment = {"CUDA_VISIBLE_DEVICES": self._device.uuid or ""}
         job = Job(
-            f"{_MODULE}:main", readable=self._readable(), environment=environment, gpu=self._device.kind == "cuda"
+            "kerneljudge.judge.worker:main", readable=self._readable(), environment=environment, gpu=self._device.kind == "cuda"
         )
         worker = server.spawn(job)
         try:

@@ -139,7 +139,8 @@ class Timer:
             self._slack_us = min(self._slack_us, batch_overhead_us + overlooked_us)
             if hidden[-1] <= overlooked_us:
                 return 0.0
-        return min(hidden)
+        # Time that is really hidden is the same in every try; a busy machine's is not.
+        return min(hidden) if min(hidden) > 2 * (max(hidden) - min(hidden)) else 0.0
 
     def _check(self, case: Case, results: Results) -> None:
         if not self._strict:

@@ -1,26 +1,12 @@
 """Where the judge's workers begin. Each starts its device first, and only then learns its role."""
 
-import contextlib
-import importlib
 import os
 import pkgutil
 
 from kerneljudge.judge.hardware import Hardware
 from kerneljudge.judge.referee import Referee
 from kerneljudge.judge.runner import Runner
-from kerneljudge.judge.verdict import Trace
 from kerneljudge.workers.channel import Channel
-
-
-def preload() -> None:
-    """Called in the fork server, after this module's imports."""
-    Trace.model_rebuild()
-
-
-def preload_triton() -> None:
-    with contextlib.suppress(ImportError):
-        # The key is a hash of Triton's large library, which every runner would otherwise read.
-        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def main(supervisor: Channel) -> None:

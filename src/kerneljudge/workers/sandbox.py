@@ -1,5 +1,6 @@
 """What a worker may see and do. docs/threat-model.md says why."""
 
+import importlib.util
 import os
 import platform
 import struct
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kerneljudge.common.errors import UserError
+from kerneljudge.common.files import cache_dir
 from kerneljudge.workers import landlock, linux, seccomp
 
 # fmt: off
@@ -47,7 +49,15 @@ def scrubbed_environment() -> dict[str, str]:
     # The environment's own programs, such as ninja, are found even where it is not activated.
     search_path = os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     # By default, one worker's idle OpenMP threads spin for milliseconds, into another's timed call.
-    return kept | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000"}
+    return kept | _bytecode_cache() | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000"}
+
+
+def _bytecode_cache() -> dict[str, str]:
+    """uv and many images install torch without bytecode, and compiling it doubles the time of its import."""
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.origin and not (Path(torch.origin).parent / "__pycache__").is_dir():
+        return {"PYTHONPYCACHEPREFIX": str(cache_dir() / "bytecode")}
+    return {}
 
 
 def always_readable() -> list[str]:
@@ -56,7 +66,7 @@ def always_readable() -> list[str]:
     searched = [*sys.path, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
     folders = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, *searched)]
     public = [str(folder) for folder in folders if not any(path.is_relative_to(folder) for path in private)]
-    return [*_SYSTEM, str(Path(__file__).parents[1]), *public]
+    return [*_SYSTEM, str(Path(__file__).parents[1]), *public, *filter(None, [sys.pycache_prefix])]
 
 
 def enter(readable: Sequence[str], scratch: str, *, gpu: bool, hosts_runner: bool = False) -> None:
