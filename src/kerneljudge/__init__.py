@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kerneljudge.cluster.judges import Judges as Judges
     from kerneljudge.common.errors import UserError as UserError
     from kerneljudge.judge.candidate import Candidate as Candidate
     from kerneljudge.judge.judge import Judge as Judge
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Candidate": "judge.candidate",
     "Judge": "judge.judge",
+    "Judges": "cluster.judges",
     "Problem": "problems.problem",
     "Settings": "judge.settings",
     "Status": "judge.verdict",

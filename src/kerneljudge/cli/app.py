@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from kerneljudge.cli import build, cache, demo, evaluate, mcp, report, run
+from kerneljudge.cli import build, cache, demo, evaluate, mcp, problems, regrade, report, run, scores, sweep
 from kerneljudge.common.errors import UserError
 
 # The exit status of whatever is neither success nor a verdict against a candidate.
@@ -24,9 +24,13 @@ app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
 app.command()(build.build)
 app.command()(run.run)
+app.command()(sweep.sweep)
+app.command()(scores.scores)
+app.command()(regrade.regrade)
 app.command()(report.report)
 app.command()(mcp.mcp)
 app.command()(cache.cache)
+app.add_typer(problems.problems_app, name="problems")
 
 
 def start() -> None:

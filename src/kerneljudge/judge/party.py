@@ -123,6 +123,8 @@ class Party:
 
     def trace(self) -> Trace:
         """One more call on the last inputs."""
+        self._hardware.flush_cache()
+        self._hardware.synchronize()
         with self.turn():
             reply = self._request("trace")
         with self._distrusting():

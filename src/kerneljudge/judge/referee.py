@@ -81,7 +81,7 @@ class Referee:
             candidate.prepare_trace()
             if self._reference_trace is None:
                 trace.prepare(self._hardware)
-            with self._exclusive():
+            with self._exclusive() if request.timed else contextlib.nullcontext():
                 found["candidate_trace"] = candidate.trace()
                 found["reference_trace"] = self._trace_reference()
                 if request.timed:
@@ -93,6 +93,8 @@ class Referee:
         # Here and not in the reference's runner, which later verdicts time again.
         if self._reference_trace is None:
             inputs = self._reference.source.draw(Draw(0))
+            self._hardware.flush_cache()
+            self._hardware.synchronize()
             with torch.no_grad():
                 self._reference_trace = trace.record(lambda: self._reference.model(*inputs), self._hardware)
         return self._reference_trace

@@ -5,6 +5,7 @@ candidate's code has run; the referee checks whatever matters.
 """
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerneljudge.build import shim
+from kerneljudge.build import shim, triton_stubs
 from kerneljudge.build.records import BuildRequest
 from kerneljudge.judge import arena, trace
 from kerneljudge.judge.failures import explain
@@ -84,6 +85,8 @@ class Runner:
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._folder / name).write_text(text, encoding="utf-8")
         sys.argv = [CANDIDATE_FILE]
+        if "triton" in source and importlib.util.find_spec("triton"):
+            triton_stubs.install(self._ask_for_build)
         self._problem.run(source, CANDIDATE_FILE)
         self._model_class = self._problem.require("ModelNew")
 

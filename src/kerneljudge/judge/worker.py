@@ -11,7 +11,9 @@ from kerneljudge.workers.channel import Channel
 
 def main(supervisor: Channel) -> None:
     # Keeps the profiler's log lines out of what a candidate printed.
-    os.environ["KINETO_LOG_LEVEL"] = "5"
+    os.environ["KINETO_LOG_LEVEL"] = "6"
+    # Triton took its home from the fork server, and inductor's pool of compilers needs /dev/shm.
+    os.environ.update(TRITON_HOME=os.environ["HOME"], TORCHINDUCTOR_COMPILE_THREADS="1")
     kind = supervisor.receive()["device"]
     try:
         hardware = Hardware(kind)
