@@ -17,6 +17,8 @@ from kerneljudge.workers.commands import Commands
 
 LIBRARY = "library.so"
 _SOURCES_AT_ONCE = 4
+# cuda_bridge.cpp counts the memory that passes through these.
+_COUNTED_CALLS = ("cudaMalloc", "cudaMallocAsync", "cudaMallocManaged", "cudaFree", "cudaFreeAsync")
 # After one error, how long the device code may take to show its own.
 _OTHER_ERRORS_WAIT_S = 0.7
 
@@ -101,6 +103,7 @@ def _link(compiled: list[Compiled], flags: Flags, groundwork: Groundwork, steps:
     if host.is_gcc:
         bridges = [groundwork.bridge(), *([groundwork.cuda_bridge()] if with_cuda else [])]
         libraries += [f"-L{host.torch / 'lib'}", "-Wl,--no-as-needed", *map(str, bridges)]
+        libraries += [f"-Wl,--wrap={name}" for name in _COUNTED_CALLS if with_cuda]
     objects = [f"../{each.object_file.parent.name}/{each.object_file.name}" for each in compiled]
     step = steps.run([host.cxx, *objects, "-shared", *libraries, "-o", LIBRARY], readable=[cache.root() / "support"])
     if not step.ok:

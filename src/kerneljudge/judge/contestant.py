@@ -40,6 +40,8 @@ class Contestant:
     ) -> None:
         self.worker = worker or pool.take()
         self.builds: list[Build] = []
+        # What each of `builds` was made from.
+        self.requests: list[BuildRequest] = []
         self.building_s = 0.0
         self._candidate, self._settings, self._builder, self._lease = candidate, settings, builder, lease
         self._left_s = settings.timeout_s
@@ -162,6 +164,7 @@ class Contestant:
             self.building_s += time.monotonic() - start
         if request.kind == "extension":
             self.builds.append(build)
+            self.requests.append(request)
         self.thaw()
         if build.library is None:
             self._send({"message": build.message})

@@ -92,21 +92,28 @@ class WorkerPool:
     def _start_worker(self, server: ForkServer) -> Worker:
         environment = {"CUDA_VISIBLE_DEVICES": self._device.uuid or ""}
         job = Job(
-            "kerneljudge.judge.worker:main", readable=self._readable(), environment=environment, gpu=self._device.kind == "cuda"
+            "kerneljudge.judge.worker:main",
+            readable=self._readable(),
+            environment=environment,
+            gpu=self._device.kind == "cuda",
         )
-        worker = server.spawn(job)
-        try:
-            worker.wait_until_started()
-            with Lease(self._device).holding("shared"):
-                worker.channel.send({"device": self._device.kind})
-                error = worker.channel.receive(timeout_s=_START_TIMEOUT_S).get("error")
-            if error:
-                raise UserError(f"PyTorch cannot use the GPU: {error}")
-        except (ChannelError, TimeoutError):
-            with contextlib.closing(worker):
-                message = f"A worker {worker.kill()} as it started. {worker.output(last_bytes=600)}"
-            raise FailureError(Status.JUDGE_ERROR, message.strip()) from None
-        except BaseException:
-            worker.close()
-            raise
-        return worker
+        return start_device(server.spawn(job), self._device)
+
+
+def start_device(worker: Worker, device: Device) -> Worker:
+    """The worker is closed if that fails."""
+    try:
+        worker.wait_until_started()
+        with Lease(device).holding("shared"):
+            worker.channel.send({"device": device.kind})
+            error = worker.channel.receive(timeout_s=_START_TIMEOUT_S).get("error")
+        if error:
+            raise UserError(f"PyTorch cannot use the GPU: {error}")
+    except (ChannelError, TimeoutError):
+        with contextlib.closing(worker):
+            message = f"A worker {worker.kill()} as it started. {worker.output(last_bytes=600)}"
+        raise FailureError(Status.JUDGE_ERROR, message.strip()) from None
+    except BaseException:
+        worker.close()
+        raise
+    return worker

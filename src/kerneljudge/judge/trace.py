@@ -1,6 +1,7 @@
 """What one call really runs: from CUPTI on a GPU, and from PyTorch's profiler on the CPU."""
 
 import contextlib
+import ctypes
 import gc
 import re
 import sys
@@ -32,11 +33,12 @@ def record(
     call: Callable[[], object], hardware: Hardware, extensions: Sequence[ModuleType] = (), file: Path | None = None
 ) -> Trace:
     """Extension functions on the CPU, and Triton kernels from `file`, are marked as own here."""
-    return _on_gpu(call, hardware, _triton_kernels(file)) if hardware.is_gpu else _on_cpu(call, extensions)
+    return _on_gpu(call, hardware, extensions, _triton_kernels(file)) if hardware.is_gpu else _on_cpu(call, extensions)
 
 
-def _on_gpu(call: Callable[[], object], hardware: Hardware, own: set[str]) -> Trace:
+def _on_gpu(call: Callable[[], object], hardware: Hardware, extensions: Sequence[ModuleType], own: set[str]) -> Trace:
     torch.cuda.reset_peak_memory_stats()
+    _take_malloc_peak(extensions)
     held = torch.cuda.memory_allocated()
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         call()
@@ -44,7 +46,17 @@ def _on_gpu(call: Callable[[], object], hardware: Hardware, own: set[str]) -> Tr
     events = [event for event in _events(profiler) if event.device_type().name == "CUDA"]
     # torch.compile numbers the copies that it makes of a user's Triton kernel.
     launches = _launches(events, lambda name: name in own or re.sub(r"_\d+$", "", name) in own)
-    return Trace(launches=launches, peak_bytes=torch.cuda.max_memory_allocated() - held)
+    peak_bytes = torch.cuda.max_memory_allocated() - held + _take_malloc_peak(extensions)
+    return Trace(launches=launches, peak_bytes=peak_bytes)
+
+
+def _take_malloc_peak(extensions: Sequence[ModuleType]) -> int:
+    """The most that extensions held through cudaMalloc since this was last called; see cuda_bridge.cpp."""
+    for path in (*(module.__file__ for module in extensions), *torch.ops.loaded_libraries):
+        if take := getattr(ctypes.CDLL(path), "kerneljudge_take_malloc_peak", None):
+            take.restype = ctypes.c_size_t
+            return int(take())
+    return 0
 
 
 def _on_cpu(call: Callable[[], object], extensions: Sequence[ModuleType]) -> Trace:

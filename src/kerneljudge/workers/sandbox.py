@@ -49,7 +49,11 @@ def scrubbed_environment() -> dict[str, str]:
     # The environment's own programs, such as ninja, are found even where it is not activated.
     search_path = os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     # By default, one worker's idle OpenMP threads spin for milliseconds, into another's timed call.
-    return kept | _bytecode_cache() | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000"}
+    return (
+        kept
+        | _bytecode_cache()
+        | {"PATH": search_path, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000"}
+    )
 
 
 def _bytecode_cache() -> dict[str, str]:
@@ -69,12 +73,15 @@ def always_readable() -> list[str]:
     return [*_SYSTEM, str(Path(__file__).parents[1]), *public, *filter(None, [sys.pycache_prefix])]
 
 
-def enter(readable: Sequence[str], scratch: str, *, gpu: bool, hosts_runner: bool = False) -> None:
+def gpu_files() -> list[str]:
+    """Inside a sandbox, /dev can't be listed."""
+    return [*map(str, Path("/dev").glob("nvidia*")), "/dev/dxg"]
+
+
+def enter(readable: Sequence[str], scratch: str, devices: Sequence[str], *, hosts_runner: bool = False) -> None:
     """Confine this process, which must have one thread, and its children for good."""
     # The CUDA driver names its threads through /proc/self, and does not start if it can't.
-    writable = [scratch, "/dev/null", "/dev/zero", "/proc" if hosts_runner else "/proc/self"]
-    if gpu:
-        writable += [*map(str, Path("/dev").glob("nvidia*")), "/dev/dxg"]
+    writable = [scratch, *devices, "/dev/null", "/dev/zero", "/proc" if hosts_runner else "/proc/self"]
     linux.call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     landlock.restrict(readable, writable)
     linux.call("capset", struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(24))

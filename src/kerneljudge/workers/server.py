@@ -151,7 +151,8 @@ def _become_worker(job: Message, channel: int, output: int, limits: Limits, read
         limits.apply()
         entry_point = pkgutil.resolve_name(job["entry_point"])
         if job["sandbox"]:
-            sandbox.enter([*readable, *job["readable"]], scratch, gpu=job["gpu"], hosts_runner=job["hosts_runner"])
+            devices = sandbox.gpu_files() if job["gpu"] else []
+            sandbox.enter([*readable, *job["readable"]], scratch, devices, hosts_runner=job["hosts_runner"])
         entry_point(Channel.adopt(_WORKER_CHANNEL))
     except ChannelError:
         pass
