@@ -47,7 +47,7 @@ def test_lines_are_numbered_as_python_numbers_them(make, line_end):
 
 
 @seeded
-@given(*[st.lists(st.sampled_from(["a", "b", "c < d", ""]), min_size=1, max_size=30)] * 2)
+@given(*[st.lists(st.sampled_from(["a", "b", "c < d", "c < 1 < d", "c < f(d)", ""]), min_size=1, max_size=30)] * 2)
 def test_a_diff_holds_both_versions_whole(old, new):
     shown = listing("\n".join(new) + "\n", "r", before="\n".join(old) + "\n")
     rows = re.findall(r"<(code|ins|del)[^>]*>(.*)\n", shown.html)

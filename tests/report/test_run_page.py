@@ -59,8 +59,8 @@ def test_a_compile_error_leads_to_its_line_by_keyboard(make, show):
 
 def test_a_revision_is_a_diff_and_saves_as_a_whole_file(make, show):
     page = show(make.run())
-    expect(page.locator("#r3 del")).to_contain_text("fminf")
-    expect(page.locator("#r3 ins")).to_contain_text("fmaxf")
+    expect(page.locator("#r3 del mark")).to_have_text("fminf")
+    expect(page.locator("#r3 ins mark")).to_have_text("fmaxf")
     expect(page.locator("#r3-L1")).to_be_hidden()
     assert saved(page, "r3") == ("revision_3.py", make.kernel)
 
@@ -167,9 +167,9 @@ def test_a_profile_says_how_near_the_limit_and_where_the_time_goes(make, path, v
     page = visit(path, viewport={"width": 360, "height": 740})
     expect(page.locator("#summary")).to_contain_text("1.6%")
     expect(page.locator("#summary")).to_contain_text(f"Latency-bound. No unit is busy. Give {MARKUP} more work.")
-    for fact in ("Fusion ratio 2.00", "262 kB", "524 kB", "1.20 mJ"):
+    for fact in ("Fusion ratio 2.00", "256 KiB", "512 KiB", "1.20 mJ"):
         expect(page.locator("#launches")).to_contain_text(fact)
-    for label, value in [("long scoreboard", "76%"), ("Achieved", "12.5%"), ("DRAM written", "0 B")]:
+    for label, value in [("long scoreboard", "76.0%"), ("Achieved", "12.5%"), ("DRAM written", "0 B")]:
         expect(page.locator("#profile tr", has_text=label)).to_contain_text(value)
     expect(page.locator("#profile")).to_contain_text("Reference energy: not measured. The counter stood still.")
     assert "DRAM read" not in page.inner_text("#profile")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import takewhile
 
 from markupsafe import Markup
 
@@ -17,6 +18,7 @@ CONTEXT_LINES = 3
 # Matching is quadratic at worst, so longer files are shown whole.
 DIFF_LIMIT_LINES = 5_000
 
+_WORD = re.compile(r"<i[^<]*</i>|&\w+;|\w+|\s+|.")
 _FENCED = re.compile(r"^```(\w*)\n(.*?)(?:\n(?=```$)|\Z)(```)?", re.MULTILINE | re.DOTALL)
 
 
@@ -38,7 +40,7 @@ def listing(
     language: Language = "python",
 ) -> Listing:
     """Line N gets the id `ANCHOR-LN`. Every line is there: a diff only folds the unchanged ones."""
-    new = _lines(source, language)
+    new = list(_lines(source, language))
     errors: dict[int | None, str] = {}
     for diagnostic in diagnostics:
         note = f'<div class="fault">{html.escape(without_paths(diagnostic.message))}</div>'
@@ -50,13 +52,16 @@ def listing(
             for number, line in enumerate(new[start:stop], start + 1)
         )
 
-    old = () if before is None else _lines(before, language)
+    old = [] if before is None else list(_lines(before, language))
     if not old or max(len(old), len(new)) > DIFF_LIMIT_LINES:
         return Listing(Markup(rows(0, len(new))), len(new))
 
     parts, added, removed = [], 0, 0
     for change, old_start, old_stop, start, stop in SequenceMatcher(None, old, new).get_opcodes():
         if change != "equal":
+            if stop - start == old_stop - old_start:
+                for old_index, index in enumerate(range(start, stop), old_start):
+                    old[old_index], new[index] = _marked(old[old_index], new[index])
             parts += [f"<del>{line}\n</del>" for line in old[old_start:old_stop]]
             parts.append(rows(start, stop, "ins"))
             added, removed = added + stop - start, removed + old_stop - old_start
@@ -95,6 +100,21 @@ def with_line_links(message: str, diagnostics: Iterable[Diagnostic], anchor: str
         if not named:
             text += f"\n{start}Go to line {line}</a>"
     return Markup(text)
+
+
+def _marked(old: str, new: str) -> list[str]:
+    """Two versions of a highlighted line, each with a mark around the part in which they differ."""
+    lines = [_WORD.findall(line) for line in (old, new)]
+    first = _shared_start(*lines)
+    last = _shared_start(*(words[first:][::-1] for words in lines))
+    if first + last < 2:
+        return [old, new]
+    parts = [(words[:first], words[first : len(words) - last], words[len(words) - last :]) for words in lines]
+    return ["".join([*start, "<mark>", *middle, "</mark>", *end]) for start, middle, end in parts]
+
+
+def _shared_start(one: list[str], other: list[str]) -> int:
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
 
 
 @lru_cache(maxsize=16)

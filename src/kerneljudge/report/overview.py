@@ -1,21 +1,22 @@
 """Many runs, arranged for the pages that compare them. The scores themselves are the sweep's."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import cast
 
 from kerneljudge.judge.verdict import Status
 from kerneljudge.report.axes import Axis
 from kerneljudge.sweep import scores
 from kerneljudge.sweep.manifest import folder_name
+from kerneljudge.sweep.scores import grouped
 from kerneljudge.sweep.summary import Conditions, Place, RunSummary
 
 CURVE_STEPS = 40
 CAUSES = 8
 
-K = TypeVar("K")
+_PARTICULARS = re.compile(r"""\d[\d.,e+-]*|"[^"]*"|'[^']*'|\([^)]*\)|\[[^\]]*\]""")
 
 
 class ListedRun(RunSummary):
@@ -27,13 +28,6 @@ class ListedRun(RunSummary):
 
 def problem_page(run: Place) -> str:
     return f"problem-{folder_name(f'{run.level}/{run.problem}' if run.level else run.problem)}.html"
-
-
-def grouped(runs: Iterable[ListedRun], key: Callable[[ListedRun], K]) -> dict[K, list[ListedRun]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return dict(groups)
 
 
 def by_conditions(runs: Iterable[ListedRun]) -> dict[Conditions, list[ListedRun]]:
@@ -106,7 +100,7 @@ def outcomes(runs: Sequence[ListedRun]) -> Counter[tuple[str, str]]:
 
 
 def causes(runs: Sequence[ListedRun]) -> list[list[ListedRun]]:
-    """The largest groups of failures whose messages differ only in their numbers and quoted names."""
+    """The largest groups of failures whose messages begin alike, but for numbers, quoted names and brackets."""
     failed = (run for run in runs if run.page and run.message and run.status != Status.CORRECT)
-    groups = grouped(failed, lambda run: (run.status, re.sub(r"\d[\d.,e+-]*|\"[^\"]*\"|'[^']*'", "", run.message)[:60]))
+    groups = grouped(failed, lambda run: (run.status, _PARTICULARS.sub("", run.message.partition("\n")[0])[:40]))
     return sorted(groups.values(), key=len, reverse=True)[:CAUSES]

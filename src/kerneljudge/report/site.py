@@ -19,7 +19,7 @@ from kerneljudge.report.overview import ListedRun, problem_page
 from kerneljudge.report.page import run_page
 from kerneljudge.report.render import render
 from kerneljudge.sweep.manifest import MANIFEST_FILE, Manifest, digest, folder_name
-from kerneljudge.sweep.scores import score
+from kerneljudge.sweep.scores import grouped, score
 from kerneljudge.sweep.stored import StoredRun, find_runs
 
 PAGES_FOLDER = "pages"
@@ -118,7 +118,7 @@ def _index(folder: Path, listed: dict[str, ListedRun]) -> str:
 
 
 def _by_problem(runs: dict[str, ListedRun]) -> dict[str, list[ListedRun]]:
-    return overview.grouped((run for run in runs.values() if run.conditions), problem_page)
+    return grouped((run for run in runs.values() if run.conditions), problem_page)
 
 
 def _map(function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], processes: int) -> list[T]:

@@ -35,14 +35,6 @@ def seconds(value: float) -> str:
     return text.replace(" ", "\N{NO-BREAK SPACE}")
 
 
-def size(value: float) -> str:
-    return f"{value:.0f}\N{NO-BREAK SPACE}B" if value < 999.5 else scaled(value / 1000, "kB", "MB", "GB", "TB")
-
-
-def flops(value: float) -> str:
-    return scaled(value, *(f"{prefix}FLOP" for prefix in ("", "k", "M", "G", "T")))
-
-
 def power_of_ten(value: float) -> str:
     thousands = min(max(round(math.log10(value)) // 3, 0), 6)
     return f"{value / 1000**thousands:g}{' kMGTPE'[thousands]}".rstrip()
@@ -58,7 +50,7 @@ def percent(value: float) -> str:
         return "<0.01%"
     if 99.95 <= value < 100:
         return "99.9%"
-    return f"{figure(value, 2) if value < 1 else f'{value:.1f}'.removesuffix('.0')}%"
+    return f"{value:.1f}%" if 1 <= value < 100 else f"{figure(value, 2)}%"
 
 
 def count(number: int, noun: str = "", plural: str = "") -> str:
