@@ -146,7 +146,9 @@ class Runner:
         trace.prepare(self._hardware)
 
     def trace(self) -> Message:
-        arguments = self._arguments(self._last_inputs)
+        return self._trace(self._arguments(self._last_inputs))
+
+    def _trace(self, arguments: list[Any]) -> Message:
         with torch.no_grad():
             recorded = trace.record(
                 lambda: self._model(*arguments), self._hardware, self._loaded.modules, self._folder / CANDIDATE_FILE

@@ -16,10 +16,9 @@ import torch
 from torch.autograd.profiler import profile, record_function
 
 from kerneljudge.judge.hardware import Hardware
-from kerneljudge.judge.verdict import Launch, Trace
+from kerneljudge.judge.verdict import NAME_LIMIT, Launch, Trace
 
 MOST_LAUNCHES = 20_000
-_NAME_LIMIT = 300
 _EXTENSION_PREFIX = "extension::"
 _PYTORCH_NAMESPACES = ("aten::", "prim::", "prims::", "mkldnn::", "mkl::", "inductor::", "profiler::")
 
@@ -84,7 +83,7 @@ def _events(profiler: Any) -> list[Any]:
 def _launches(events: list[Any], is_own: Callable[[str], bool]) -> tuple[Launch, ...]:
     return tuple(
         Launch(
-            name=event.name().removeprefix(_EXTENSION_PREFIX)[:_NAME_LIMIT],
+            name=event.name().removeprefix(_EXTENSION_PREFIX)[:NAME_LIMIT],
             kind="copy" if event.name().startswith(("Memcpy ", "Memset ")) else "kernel",
             own=is_own(event.name()),
             start_us=(event.start_ns() - events[0].start_ns()) / 1000,

@@ -8,6 +8,9 @@ from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import Precision, Rules
 from kerneljudge.workers.devices import Device
 
+# Of a launch's name, in characters.
+NAME_LIMIT = 300
+
 
 class Status(StrEnum):
     CORRECT = "correct"
