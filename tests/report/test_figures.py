@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kerneljudge.common import units
 from kerneljudge.judge.verdict import Trace
-from kerneljudge.report import charts, units
+from kerneljudge.report import charts
 from kerneljudge.report.axes import Axis
 
 seeded = settings(derandomize=True, deadline=None)
@@ -17,6 +18,8 @@ times_us = st.floats(0.001, 1e9)
         (units.microseconds, 999.7, "1.00 ms"),
         (units.microseconds, 0.484, "0.484 µs"),
         (units.microseconds, 84e6, "84.0 s"),
+        (units.size, 512, "512 B"),
+        (units.size, 33_660_000, "33.7 MB"),
         (units.compact, 33_660_000, "33.7M"),
         (units.seconds, 59.99, "1 min 0 s"),
         (units.seconds, 7300, "2 h 1 min"),
@@ -30,7 +33,7 @@ times_us = st.floats(0.001, 1e9)
     ],
 )
 def test_figures_have_true_units(function, value, text):
-    assert function(value).replace("\N{NO-BREAK SPACE}", " ") == text
+    assert function(value) == text
 
 
 @seeded

@@ -167,7 +167,7 @@ def test_a_profile_says_how_near_the_limit_and_where_the_time_goes(make, path, v
     page = visit(path, viewport={"width": 360, "height": 740})
     expect(page.locator("#summary")).to_contain_text("1.6%")
     expect(page.locator("#summary")).to_contain_text(f"Latency-bound. No unit is busy. Give {MARKUP} more work.")
-    for fact in ("Fusion ratio 2.00", "256 KiB", "512 KiB", "1.20 mJ"):
+    for fact in ("Fusion ratio 2.00", "262 kB", "524 kB", "1.20 mJ"):
         expect(page.locator("#launches")).to_contain_text(fact)
     for label, value in [("long scoreboard", "76.0%"), ("Achieved", "12.5%"), ("DRAM written", "0 B")]:
         expect(page.locator("#profile tr", has_text=label)).to_contain_text(value)

@@ -27,7 +27,8 @@ _STRING = r"""\"(?:[^"\\\n]|\\.)*+\"?|'(?:[^'\\\n]|\\.)*+'?"""
 # A group's name is its CSS class. The text is escaped first, so `<<<` is matched as entities.
 # Lookaheads rule most places out before any choice is tried.
 _CPP = re.compile(
-    rf"""(?=[\w/"'\#&])(?:(?P<c>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<s>{_STRING})|(?P<p>\#[ ]*[a-z]+)|(?P<g>(?:&lt;){{3}}|(?:&gt;){{3}}(?=\())
+    rf"""(?=[\w/"'\#&])(?:(?P<c>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<s>{_STRING})|(?P<p>\#[ ]*[a-z]+)
+    |(?P<g>(?:&lt;){{3}}|(?:&gt;){{3}}(?=\())
     |\b(?:(?P<n>{_NUMBER})|(?=\w\w)(?:(?P<k>{"|".join(_CPP_KEYWORDS.split())})\b|(?P<t>{_CPP_TYPES})\b
     |(?P<u>{_CUDA_WORDS})\b|(?P<f>\w++)(?=\(|&lt;&lt;&lt;))))""",
     re.VERBOSE | re.DOTALL,

@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from kerneljudge.build.symbols import kernel_base_name
+from kerneljudge.common import units
 from kerneljudge.profile import launches
-from kerneljudge.profile.units import metric, size
-from kerneljudge.report import axes, charts, listing, units
+from kerneljudge.report import axes, charts, listing
 from kerneljudge.report.privacy import without_paths, without_secrets
 
 
@@ -32,7 +32,7 @@ def _environment() -> Environment:
         finalize=lambda value: without_paths(value) if type(value) is str else value,
     )
     environment.filters.update(inspect.getmembers(units, inspect.isfunction))
-    for function in (metric, size, listing.coloured, listing.with_fenced_code, listing.with_line_links):
+    for function in (listing.coloured, listing.with_fenced_code, listing.with_line_links):
         environment.filters[function.__name__] = function
     script = _asset("page.js")
     environment.globals.update(

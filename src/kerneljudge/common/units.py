@@ -17,9 +17,9 @@ def scaled(value: float, *units: str) -> str:
     """In the first of `units`, each 1,000 times the one before, that leaves less than 1,000."""
     for unit in units[:-1]:
         if abs(value) < 999.5:
-            return f"{figure(value)}\N{NO-BREAK SPACE}{unit}"
+            return f"{figure(value)} {unit}"
         value /= 1000
-    return f"{figure(value)}\N{NO-BREAK SPACE}{units[-1]}"
+    return f"{figure(value)} {units[-1]}"
 
 
 def microseconds(value: float) -> str:
@@ -29,10 +29,17 @@ def microseconds(value: float) -> str:
 
 def seconds(value: float) -> str:
     if value < 59.95:
-        return f"{value:.1f}\N{NO-BREAK SPACE}s"
+        return f"{value:.1f} s"
     minutes, rest = divmod(round(value), 60)
-    text = f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-    return text.replace(" ", "\N{NO-BREAK SPACE}")
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(value: float) -> str:
+    return f"{value:.0f} B" if value < 999.5 else scaled(value / 1000, "kB", "MB", "GB", "TB")
+
+
+def flops(value: float) -> str:
+    return scaled(value, *(f"{prefix}FLOP" for prefix in ("", "k", "M", "G", "T")))
 
 
 def power_of_ten(value: float) -> str:
@@ -60,7 +67,7 @@ def count(number: int, noun: str = "", plural: str = "") -> str:
 
 
 def compact(number: int) -> str:
-    return str(number) if number < 1000 else scaled(number / 1000, "k", "M", "G").replace("\N{NO-BREAK SPACE}", "")
+    return str(number) if number < 1000 else scaled(number / 1000, "k", "M", "G").replace(" ", "")
 
 
 def moment(time: datetime) -> str:
