@@ -62,3 +62,8 @@ def test_a_long_timeline_keeps_its_span_in_few_marks(make):
     marks = charts.timeline(Trace.model_validate(make.trace(False, None, *["step"] * 5000)))
     assert len(marks) <= charts.TIMELINE_MARKS
     assert (sum(mark.launches for mark in marks), marks[0].start_us, marks[-1].end_us) == (5000, 0, 4999 * 12 + 8)
+
+
+def test_distributions_share_an_axis_only_where_they_overlap():
+    assert charts.histogram([40, 50], [45, 90]).axis == charts.histogram([45, 90], [40, 50]).axis
+    assert charts.histogram([40, 50], [800, 900]).axis.high == 50

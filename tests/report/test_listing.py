@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kerneljudge.build.records import Diagnostic
 from kerneljudge.report.highlight import highlight
-from kerneljudge.report.listing import listing, with_fenced_code
+from kerneljudge.report.listing import listing, with_fenced_code, with_line_links
 
 PIECES = [*"\"'\\\n #<>&;{}(@é\f", '"""', "'''", "/*", "*/", "//", "<<<", ">>>(", "#include", "int", "1e-3", "&lt;"]
 sources = st.lists(st.sampled_from(PIECES), max_size=40).map("".join)
@@ -61,3 +62,10 @@ def test_a_diff_holds_both_versions_whole(old, new):
 @given(st.lists(st.sampled_from(["```", "```python", "```cuda", "", "if x < 1:", "<b>"]), max_size=12).map("\n".join))
 def test_a_prompt_keeps_every_character(text):
     assert text_of(with_fenced_code(text)) == text
+
+
+def test_only_lines_of_the_candidate_are_linked():
+    errors = [Diagnostic(line=line, line_text="", message="") for line in (4, 40, 7)]
+    linked = with_line_links("line 40: a < b\ncandidate.py line 4: f()\nproblem.py line 7: g()", errors, "r1")
+    links = re.findall(r'<a href="#r1-L(\d+)">(.*?)</a>', linked)
+    assert links == [("40", "line 40"), ("4", "candidate.py line 4"), ("7", "Go to line 7")]

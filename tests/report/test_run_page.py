@@ -37,7 +37,7 @@ def saved(page, panel):
 
 def test_the_first_screen_answers_the_main_questions(make, show):
     page = show(make.run(), viewport={"width": 1280, "height": 720})
-    for answer in ("Correct", "5 of 5 trials", "2.50\u00d7", "2.45\u20132.55", "Test GPU", "strict", "2026-05-04"):
+    for answer in ("Correct", "5 trials passed", "2.50\u00d7", "2.45\u20132.55", "Test GPU", "strict", "2026-05-04"):
         expect(page.locator("#summary").get_by_text(answer).first).to_be_in_viewport()
     expect(page.locator("#timing table")).to_contain_text("10.0 µs")
     expect(page.locator("#timing svg")).to_have_count(2)

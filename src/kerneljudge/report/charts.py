@@ -23,16 +23,25 @@ class Histogram:
     beyond: int
 
 
-def histogram(samples_us: Sequence[float]) -> Histogram:
-    """One stray sample must not squeeze the rest into a single bar, so far outliers are only counted."""
-    high = max(samples_us)
-    if len(samples_us) >= 20:
-        cuts = statistics.quantiles(samples_us, n=20, method="inclusive")
-        high = min(high, cuts[-1] + 2 * (cuts[-1] - cuts[0]))
-    axis = Axis.linear(min(samples_us), high)
+def histogram(samples_us: Sequence[float], beside_us: Sequence[float] = ()) -> Histogram:
+    """Two distributions that overlap get one axis, so that they can be compared by eye."""
+    low, high = _bulk(samples_us)
+    if beside_us:
+        other_low, other_high = _bulk(beside_us)
+        if other_low <= high and low <= other_high:
+            low, high = min(low, other_low), max(high, other_high)
+    axis = Axis.linear(low, high, steps=5)
     shown = [sample for sample in samples_us if sample <= max(high, axis.high)]
     bins = Counter(min(BINS - 1, int(axis.at(sample) * BINS / 100)) for sample in shown)
     return Histogram(axis, bins, len(samples_us) - len(shown))
+
+
+def _bulk(samples_us: Sequence[float]) -> tuple[float, float]:
+    """One stray sample must not squeeze the rest into a single bar, so far outliers are only counted."""
+    if len(samples_us) < 20:
+        return min(samples_us), max(samples_us)
+    cuts = statistics.quantiles(samples_us, n=10, method="inclusive")
+    return min(samples_us), max(min(samples_us), min(max(samples_us), cuts[-1] + 1.5 * (cuts[-1] - cuts[0])))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ CONTEXT_LINES = 3
 DIFF_LIMIT_LINES = 5_000
 
 _WORD = re.compile(r"<i[^<]*</i>|&\w+;|\w+|\s+|.")
+# The judge runs every candidate under this name.
+_OWN_LINE = re.compile(r"\bcandidate\.py line (\d+)")
 _FENCED = re.compile(r"^```(\w*)\n(.*?)(?:\n(?=```$)|\Z)(```)?", re.MULTILINE | re.DOTALL)
 
 
@@ -91,13 +93,16 @@ def with_fenced_code(text: str) -> Markup:
     return Markup("".join([*parts, html.escape(without_paths(text[position:]))]))
 
 
-def with_line_links(message: str, diagnostics: Iterable[Diagnostic], anchor: str) -> Markup:
-    """Link each error's line where the message names it, or else after the message."""
+def with_line_links(message: str, diagnostics: Iterable[Diagnostic], anchor: str | None) -> Markup:
+    """Link a traceback's lines, and each error's line where the message names it, or else after the message."""
     text = html.escape(without_paths(message))
+    if not anchor:
+        return Markup(text)
+    text = _OWN_LINE.sub(rf'<a href="#{anchor}-L\1">\g<0></a>', text)
     for line in sorted({diagnostic.line for diagnostic in diagnostics if diagnostic.line}):
         start = f'<a href="#{anchor}-L{line}">'
-        text, named = re.subn(rf"\b[Ll]ine {line}\b", rf"{start}\g<0></a>", text)
-        if not named:
+        text = re.sub(rf"(?<!\.py )\b[Ll]ine {line}\b", rf"{start}\g<0></a>", text)
+        if start not in text:
             text += f"\n{start}Go to line {line}</a>"
     return Markup(text)
 
