@@ -1,7 +1,8 @@
 """Replay a run's tool calls, and count what a model would have had to write for them.
 
 FOLDER holds turn_NN.py, the whole file that turn NN sent; a turn without a file repeats the code before it. TOOLS
-names each turn's tool. The replay sends each change as edits, or as a whole file where that is shorter.
+names each turn's tool. The replay makes the very same files, each by edits of one of the last two revisions or
+whole, whichever is shorter. The edits are the shortest that a search finds, so a model would write more.
 
     python benchmarks/replay.py problem.py run/ compile_kernel,run_correctness,submit_kernel
 """
@@ -10,6 +11,10 @@ import argparse
 import asyncio
 import difflib
 import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from operator import itemgetter
 from pathlib import Path
 
 from kerneljudge.agent.loop import run_agent
@@ -21,26 +26,41 @@ from kerneljudge.judge.judge import Judge
 from kerneljudge.judge.settings import Settings
 from kerneljudge.problems.problem import Problem
 
+Edit = dict[str, str]
+WORD = re.compile(r"\w+|\W")
+MOST_JOINED = 60
 
-def edits_between(old: str, new: str) -> list[dict[str, str]]:
-    """One edit for each run of changed lines, with as many whole lines around it as make it unique."""
-    lines, wanted = old.splitlines(keepends=True), new.splitlines(keepends=True)
-    edits = []
-    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, lines, wanted, False).get_opcodes():
-        if tag == "equal":
-            continue
+
+def edits_between(old: str, new: str) -> list[Edit]:
+    """Exact replacements of whole words, with neighbouring changes joined wherever that is shorter."""
+    before, after = WORD.findall(old), WORD.findall(new)
+    opcodes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    changes = [spans for tag, *spans in opcodes if tag != "equal"]
+
+    def joined(first: int, last: int) -> Edit:
+        (start, _, new_start, _), (_, end, _, new_end) = changes[first], changes[last]
         # The edits before this one have been applied.
-        before, after, text = wanted[:new_start], lines[end:], "".join(wanted[:new_start] + lines[start:])
-        found, put = "".join(lines[start:end]), "".join(wanted[new_start:new_end])
-        while not found or text.find(found) != text.rfind(found):
-            if before:
-                line = before.pop()
-                found, put = line + found, line + put
-            else:
-                line = after.pop(0)
-                found, put = found + line, put + line
-        edits.append({"old": found, "new": put})
-    return edits
+        return unique(after[:new_start], "".join(before[start:end]), "".join(after[new_start:new_end]), before[end:])
+
+    # The shortest edits for the first n changes.
+    best: list[tuple[int, list[Edit]]] = [(0, [])]
+    for last in range(len(changes)):
+        edits = {first: joined(first, last) for first in range(max(last - MOST_JOINED, 0), last + 1)}
+        ways = ((best[first][0] + len(json.dumps(edit)) + 2, [*best[first][1], edit]) for first, edit in edits.items())
+        best.append(min(ways, key=itemgetter(0)))
+    return best[-1][1]
+
+
+def unique(left: list[str], found: str, put: str, right: list[str]) -> Edit:
+    """The edit, with as many words around it as make its old text occur once."""
+    text = "".join([*left, found, *right])
+    margins = (
+        ("".join(left[max(len(left) - on_left, 0) :]), "".join(right[: words - on_left]))
+        for words in count()
+        for on_left in range(words + 1)
+    )
+    edits = ({"old": head + found + tail, "new": head + put + tail} for head, tail in margins)
+    return next(edit for edit in edits if edit["old"] and text.find(edit["old"]) == text.rfind(edit["old"]))
 
 
 def characters(calls: list[ScriptedCall]) -> int:
@@ -51,13 +71,19 @@ def whole(tool: str, code: str) -> list[ScriptedCall]:
     return [ScriptedCall(name=tool, arguments={"kernel_code": code})]
 
 
-def shortest(tool: str, code: str, previous: str | None) -> list[ScriptedCall]:
-    if code == previous:
-        return [ScriptedCall(name=tool)]
-    if not previous:
-        return whole(tool, code)
-    edit = ScriptedCall(name="edit_kernel", arguments={"edits": edits_between(previous, code)})
-    return min([edit, ScriptedCall(name=tool)], whole(tool, code), key=characters)
+def shortest_calls(tools: list[str], codes: list[str]) -> Iterator[list[ScriptedCall]]:
+    revisions: list[str] = []
+    for tool, code in zip(tools, codes, strict=True):
+        if revisions[-1:] == [code]:
+            yield [ScriptedCall(name=tool)]
+            continue
+        ways = [whole(tool, code)]
+        for number, base in list(enumerate(revisions, 1))[-2:]:
+            if base and (edits := edits_between(base, code)):
+                edit = ScriptedCall(name="edit_kernel", arguments={"revision": number, "edits": edits})
+                ways.append([edit, ScriptedCall(name=tool)])
+        revisions.append(code)
+        yield min(ways, key=characters)
 
 
 def main() -> None:
@@ -75,7 +101,7 @@ def main() -> None:
     for turn in range(len(arguments.tools)):
         path = arguments.folder / f"turn_{turn:02}.py"
         codes.append(read_text(path) if path.exists() or not codes else codes[-1])
-    turns = list(map(shortest, arguments.tools, codes, [None, *codes]))
+    turns = list(shortest_calls(arguments.tools, codes))
     as_files, as_edits = sum(map(characters, map(whole, arguments.tools, codes))), sum(map(characters, turns))
     print(f"Model output: {as_files:,} characters as whole files, {as_edits:,} by revision and edit", end=" ")
     print(f"({as_edits / as_files:.1%})")

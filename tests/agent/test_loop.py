@@ -28,7 +28,8 @@ def test_a_model_that_never_submits_is_scored_by_its_fastest_correct_revision(pl
     assert (run.status, run.stop, run.chosen, run.final_revision) == ("correct", "turns", "fastest_correct", 1)
     first = run.turns[0].calls[0].result
     assert run.verdict.seed != first.verdict.seed
-    assert f"{first.verdict.timing.speedup:.2f}" in first.text
+    assert f"{first.verdict.timing.speedup:.3g}x" in first.text
+    assert run.profile.call_us == run.verdict.timing.candidate.median_us
     assert run.turns[0].feedback == "Left: 3 turn(s), 29 tool call(s)."
     assert "about to end" in run.turns[1].feedback and "fastest correct revision is 1" in run.turns[1].feedback
     assert run.turns[-1].feedback is None

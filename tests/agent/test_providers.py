@@ -86,9 +86,22 @@ def test_a_long_history_is_summarised_behind_the_same_prompt(play, server, proto
     assert history(server.requests[3])[: len(history(server.requests[2]))] == history(server.requests[2])
 
 
-def test_an_overflow_is_summarised_and_ends_the_run_only_if_that_fails_too(play, server):
-    server.replies += [{"calls": [SPECS]}, TOO_LONG, {"calls": [SPECS]}, TOO_LONG, TOO_LONG]
-    run = play(spec(server))
+@pytest.mark.parametrize(
+    ("protocol", "error"),
+    [
+        ("responses", TOO_LONG["error"]),
+        ("anthropic", {"type": "invalid_request_error", "message": "prompt is too long: 9 tokens > 8 maximum"}),
+        ("chat", {"code": 400, "type": "exceed_context_size_error", "message": "request (9 tokens) exceeds ..."}),
+        (
+            "chat",
+            {"code": 400, "type": "BadRequestError", "message": "This model's maximum context length is 8 tokens"},
+        ),
+    ],
+)
+def test_an_overflow_is_summarised_and_ends_the_run_only_if_that_fails_too(play, server, protocol, error):
+    overflow = {"status": 400, "error": error}
+    server.replies += [{"calls": [SPECS]}, overflow, {"calls": [SPECS]}, overflow, overflow]
+    run = play(spec(server, protocol))
     assert ([turn.turns_summarised for turn in run.turns], run.stop) == ([0, 1], "context")
 
 

@@ -5,6 +5,7 @@ import re
 
 from pydantic import Field
 
+from kerneljudge.agent.device_tools import explain_fault
 from kerneljudge.agent.tool import Arguments, KernelChoice, RevisionChoice, Tool, judged
 from kerneljudge.agent.trajectory import ToolResult
 from kerneljudge.agent.workbench import CallError, Workbench
@@ -33,7 +34,9 @@ def compile_kernel(bench: Workbench, arguments: KernelChoice) -> ToolResult:
 def run_correctness(bench: Workbench, arguments: KernelChoice) -> ToolResult:
     """Build a kernel and check it against the reference. If it is right, also give its time and speed-up."""
     revision = arguments.pick(bench)
-    return judged(revision, bench.evaluate(revision))
+    verdict = bench.evaluate(revision)
+    result = judged(revision, verdict)
+    return result.model_copy(update={"text": f"{result.text}\n{explain_fault(bench, revision, verdict)}".rstrip()})
 
 
 def submit_kernel(bench: Workbench, arguments: KernelChoice) -> ToolResult:

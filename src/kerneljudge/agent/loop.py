@@ -3,11 +3,13 @@
 import asyncio
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from kerneljudge.agent.budget import feedback, spent_budget
+from kerneljudge.agent.device_tools import final_profile
 from kerneljudge.agent.fences import kernel_in
 from kerneljudge.agent.history import Conversation, conversation_after, summarised
 from kerneljudge.agent.kernel_tools import CHECK, SUBMIT
@@ -19,7 +21,7 @@ from kerneljudge.agent.toolbox import TOOLS
 from kerneljudge.agent.trajectory import Choice, Prompt, Reply, Revision, Stop, ToolCall, ToolResult, Trajectory, Turn
 from kerneljudge.agent.workbench import Judging, Workbench
 from kerneljudge.common.errors import UserError
-from kerneljudge.judge.failures import ProblemError
+from kerneljudge.judge.failures import FailureError, ProblemError
 from kerneljudge.judge.verdict import Status
 
 DEFAULT_RETRIES = 6
@@ -55,6 +57,7 @@ async def run_agent(
         backend=choose_backend(task.backend, judge.device),
         settings=task.settings,
         budget=task.usable_budget,
+        tool_set=task.tools,
         templates=task.templates,
         started_at=datetime.now(UTC),
         revisions=(Revision(number=1, code=task.start.source, files=task.start.files),) if task.start else (),
@@ -180,7 +183,8 @@ class _Run:
         if call.name != SUBMIT.name:
             return "Not run: the budget of tool calls is spent." if calls_made >= self.trajectory.budget.calls else None
         named = isinstance(call.arguments, str) or any(call.arguments.values())
-        if not named and any(made.result and not (made.result.ok or made.result.revision) for made in turn.calls):
+        changes = (made.result for made in turn.calls if made.arguments)
+        if not named and any(result and not result.ok and result.revision is None for result in changes):
             return "Not run: an earlier call was refused, so the latest revision may not be the one that you mean."
         return None
 
@@ -192,7 +196,12 @@ class _Run:
         if not result and written:
             chosen = "fastest_correct" if trajectory.fastest_correct else "latest"
             result = await _use(SUBMIT, bench, {"revision": (trajectory.fastest_correct or written[-1]).number})
-        verdict = result.verdict if result else None
+        verdict, profile = result.verdict if result else None, None
+        if result:
+            # The verdict stands, whatever becomes of its profile.
+            with suppress(FailureError):
+                final = bench.get(result.revision)
+                profile = await asyncio.to_thread(final_profile, bench, final, self.task.profile_depth)
         self.update(
             status=verdict.status if verdict else "no_kernel",
             message=verdict.message if verdict else "The model wrote no kernel that could be judged.",
@@ -200,7 +209,7 @@ class _Run:
             chosen=chosen,
             final_revision=result.revision if result else None,
             verdict=verdict,
-            profile=result.profile if result else None,
+            profile=profile,
             revisions=tuple(bench.revisions),
             finished_at=datetime.now(UTC),
         )

@@ -110,10 +110,13 @@ class ProviderModel:
         # Servers quote the key that they refuse.
         if key := getattr(getattr(self._model, "client", None), "api_key", None):
             detail = detail.replace(key, "[key]")
-        cause = next((text for kind, text in CAUSES.items() if isinstance(error, kind)), "the provider failed")
+        # pydantic-ai doesn't know llama.cpp's name for an overflow.
+        overflows = getattr(error, "provider_error_type", None) == "exceed_context_size_error"
+        category = errors.ModelContextWindowExceededError if overflows else type(error)
+        cause = next((text for kind, text in CAUSES.items() if issubclass(category, kind)), "the provider failed")
         status = f" (HTTP {error.status_code})" if isinstance(error, errors.ModelHTTPError) else ""
         message = f"{cause}{status}: {' '.join(detail.split())[:DETAIL_CHARS]}"
-        if isinstance(error, errors.ModelContextWindowExceededError):
+        if issubclass(category, errors.ModelContextWindowExceededError):
             return ContextError(message)
         if isinstance(body, dict) and body.get("param") == "reasoning.summary":
             # OpenAI gives summaries only to verified organisations. The others go on without.

@@ -9,6 +9,7 @@ from kerneljudge.common.records import Record
 from kerneljudge.judge.candidate import Candidate
 from kerneljudge.judge.settings import Settings
 from kerneljudge.problems.problem import Problem
+from kerneljudge.profile.profiler import Depth
 from kerneljudge.workers.devices import Device
 
 
@@ -31,6 +32,8 @@ class Task(Record):
     start: Candidate | None = None
     # Replacements for the prompt's templates, by name.
     templates: dict[str, str] = {}
+    # Of the final kernel's profile. "full" adds counters and energy, which hold a GPU for some seconds.
+    profile_depth: Depth = "light"
 
     @field_validator("tools")
     @classmethod
@@ -45,7 +48,6 @@ class Task(Record):
 
     def differences(self, saved: Trajectory, model: ModelInfo, device: Device) -> list[str]:
         """What keeps a saved run from being this task's, by this model, on this kind of device."""
-        offered = [tool.name for tool in tool_set(self.tools)]
         started_from = [revision.code for revision in saved.revisions if revision.turn is None]
         same = {
             "problem": saved.problem.source == self.problem.source,
@@ -54,7 +56,7 @@ class Task(Record):
             "backend": saved.backend == choose_backend(self.backend, device),
             "judge's settings": saved.settings == self.settings,
             "budget": saved.budget == self.usable_budget,
-            "tool set": saved.prompt is None or [tool.name for tool in saved.prompt.tools] == offered,
+            "tool set": saved.tool_set == self.tools,
             "prompt templates": saved.templates == self.templates,
             "starting kernel": started_from == ([self.start.source] if self.start else []),
         }

@@ -187,6 +187,8 @@ class Trajectory(Record):
     backend: Backend
     settings: Settings
     budget: Budget
+    # As the user chose it. What a named set holds may grow with a release; the prompt has what was offered.
+    tool_set: str | tuple[str, ...] = "default"
     # The user's own prompt templates, by name.
     templates: dict[str, str] = {}
     started_at: datetime

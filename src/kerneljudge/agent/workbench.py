@@ -8,7 +8,7 @@ from kerneljudge.agent.trajectory import Revision
 from kerneljudge.judge.candidate import Candidate
 from kerneljudge.judge.judge import Given, Judge, Result
 from kerneljudge.judge.settings import Settings
-from kerneljudge.judge.verdict import BuildResult, Description, Verdict
+from kerneljudge.judge.verdict import BuildResult, Description, Status, Verdict
 from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES, Problem
 from kerneljudge.workers.devices import Device
 
@@ -76,7 +76,9 @@ class Workbench:
 
     def evaluate(self, revision: Revision) -> Verdict:
         verdict = self.judge.evaluate(self.problem, as_candidate(revision), self.settings)
-        self._note(revision, verdict=verdict)
+        # Tools reuse a revision's verdict, and a failure of ours or of the problem's says nothing of the revision.
+        if verdict.status not in (Status.JUDGE_ERROR, Status.PROBLEM_ERROR):
+            self._note(revision, verdict=verdict)
         return verdict
 
     def _note(self, revision: Revision, **known: BuildResult | Verdict) -> None:

@@ -46,5 +46,5 @@ def demo(
                 if model
                 else nullcontext(scripted_model(choose_backend(None, judge.device)))
             )
-            code = run_into(out, Task(problem=PROBLEM), opened, judge, as_json=json)
+            code = run_into(out, Task(problem=PROBLEM, profile_depth="full"), opened, judge, as_json=json)
     raise typer.Exit(code)

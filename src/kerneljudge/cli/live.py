@@ -59,6 +59,8 @@ def outcome(trajectory: Trajectory) -> str:
     if trajectory.chosen:
         lines.append(CHOICES[trajectory.chosen].format(trajectory.final_revision))
     lines.append(summarise(trajectory.verdict) if trajectory.verdict else f"{trajectory.status}: {trajectory.message}")
+    if trajectory.revisions and trajectory.revisions[0].turn is None and (start := trajectory.revisions[0].speedup):
+        lines.append(f"The starting kernel's speed-up was {start:.3g}x.")
     if trajectory.turns:
         spent = [f"{len(trajectory.turns)} turn(s)", f"model {trajectory.model_s:.1f} s"]
         spent.append(f"tools {trajectory.tool_s:.1f} s")
@@ -98,4 +100,8 @@ def _awaited(trajectory: Trajectory) -> str:
     if any(call.result is None for call in trajectory.calls):
         built = any(revision.build or revision.verdict for revision in trajectory.revisions)
         return "Building and judging" + ("" if built else " (a new cache first sets itself up, once)")
-    return "Waiting for the model" if not trajectory.turns or trajectory.turns[-1].feedback else "Final verdict"
+    return (
+        "Waiting for the model"
+        if not trajectory.turns or trajectory.turns[-1].feedback
+        else "Judging and profiling the final kernel"
+    )

@@ -91,6 +91,7 @@ def run(
         budget=Budget(turns=max_turns, calls=max_calls, tokens=max_tokens, time_s=max_time),
         start=Candidate.from_file(start_from) if start_from else None,
         templates=read_templates(prompts) if prompts else {},
+        profile_depth="full",
     )
     spec = ModelSpec(
         name=model,
