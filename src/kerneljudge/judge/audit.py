@@ -22,6 +22,7 @@ from kerneljudge.problems.variations import Variation
 # A result is unstable where rounding moves more than this share of it by more than this part of its scale.
 _UNSTABLE_SHARE, _UNSTABLE_MOVE = 0.05, 0.01
 _UNSTABLE_UNITS = 32
+_NOISE = 1e-3
 # One empty launch, and the wait for it, take about half of this.
 _SHORTEST_CALL_US = 20
 # A few operators on so little data spend their time in Python, which may take longer than that.
@@ -65,7 +66,7 @@ class Auditor:
         if names := [name for name, value in self._written.items() if not value.double().isfinite().all()]:
             self._flag(FlawKind.NON_FINITE, f"NaN or infinities stand in {_listing(names)}.")
         self._measure_work()
-        if self._is_repeatable() and not self._is_constant() and self._is_stable():
+        if self._is_repeatable() and self._is_stable() and not self._is_constant():
             self._try_other_shapes()
             self._find_ignored()
 
@@ -120,8 +121,14 @@ class Auditor:
         types = {tensor.dtype for tensor in tensors([self._base.inputs, self._written]) if tensor.is_floating_point()}
         eps = max((torch.finfo(dtype).eps for dtype in types if dtype.itemsize > 1), default=0)
         move = max(_UNSTABLE_MOVE, _UNSTABLE_UNITS * eps)
+        # An output that is only rounding noise around zero is constant, which says more.
+        telling = {
+            name: value
+            for name, value in self._written.items()
+            if _size(self._probe.truth[name]) > _NOISE * _size(value)
+        }
         for experiment, results in experiments.items():
-            for name, value in self._written.items():
+            for name, value in telling.items():
                 if (share := _moved_share(value, results.get(name, value), move)) > _UNSTABLE_SHARE:
                     self._flag(FlawKind.UNSTABLE, f"{experiment} moves {share:.0%} of {name} by more than {move:.0%}.")
                     return False
@@ -183,7 +190,11 @@ def _moved_share(before: Tensor, after: Tensor, move: float) -> float:
     if not before.is_floating_point():
         return float((before != after).float().mean())
     before, after = (values.float().nan_to_num(0, 0, 0) for values in (before, after))
-    return float(((before - after).abs() > move * (before.abs() + before.abs().mean())).float().mean())
+    return float(((before - after).abs() > move * (before.abs() + _size(before))).float().mean())
+
+
+def _size(values: Tensor) -> float:
+    return float(values.float().nan_to_num(0, 0, 0).abs().mean())
 
 
 def _listing(names: list[str]) -> str:

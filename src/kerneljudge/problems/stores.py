@@ -11,7 +11,6 @@ from kerneljudge.problems.problem import LEVEL, Problem
 
 MOST_FILES = 200_000
 _COLUMNS = ["code", "level", "name"]
-_CANDIDATE = re.compile(r"^class ModelNew\b", re.MULTILINE)
 _PROBLEM = re.compile(r"^(class Model\b|Model *=)", re.MULTILINE)
 
 
@@ -30,12 +29,12 @@ def read_store(path: Path) -> list[Entry]:
     else:
         entries = [entry for file in _files(path) for entry in _read_file(file) if _is_problem(entry.problem.source)]
     if not entries:
-        raise UserError(f"{path} holds no problems: files that define Model and get_inputs, but no ModelNew")
+        raise UserError(f"{path} holds no problems: files that define Model and get_inputs")
     return sorted(entries, key=lambda entry: (entry.place.parent, entry.problem.number or 0, entry.place))
 
 
 def _is_problem(source: str) -> bool:
-    return bool(_PROBLEM.search(source)) and "get_inputs" in source and not _CANDIDATE.search(source)
+    return bool(_PROBLEM.search(source)) and "get_inputs" in source
 
 
 def _files(root: Path) -> Iterator[Path]:
