@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from kerneljudge.cli import build, cache, demo, evaluate, mcp, problems, regrade, report, run, scores, sweep
+from kerneljudge.cli import build, cache, demo, doctor, evaluate, mcp, problems, regrade, report, run, scores, sweep
 from kerneljudge.common.errors import UserError
 
 # The exit status of whatever is neither success nor a verdict against a candidate.
@@ -29,6 +29,7 @@ app.command()(scores.scores)
 app.command()(regrade.regrade)
 app.command()(report.report)
 app.command()(mcp.mcp)
+app.command()(doctor.doctor)
 app.command()(cache.cache)
 app.add_typer(problems.problems_app, name="problems")
 
