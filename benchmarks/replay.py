@@ -119,7 +119,8 @@ def main() -> None:
     for turn, code in zip(trajectory.turns, codes, strict=False):
         call = turn.calls[-1]
         if call.result:
-            assert trajectory.revisions[call.result.revision - 1].code == code, "the edits gave another file"
+            made = [revision.code for revision in trajectory.revisions if revision.turn <= turn.number]
+            assert made[-1] == code, "the edits gave another file"
             print(f"{turn.number - 1:3} {call.name:16} {turn.tool_s:6.2f} s  {call.result.text.splitlines()[0][:90]}")
     print(f"Tool time: {trajectory.tool_s:.1f} s on {trajectory.device.name}. The run is {trajectory.status}.")
 

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from kerneljudge.agent.demo.script import FOLDER
 from kerneljudge.agent.folder import best_revision
 from kerneljudge.agent.history import summarised
 from kerneljudge.agent.loop import run_agent
@@ -103,6 +104,13 @@ def test_a_starting_kernel_is_shown_with_its_verdict_and_is_not_to_the_models_cr
     assert "/home/me" not in run.model_dump_json()
 
 
+def test_cuda_on_the_cpu_is_the_models_to_mend_and_can_be_ported(play):
+    cuda = (FOLDER / "kernel_cuda.py").read_text()
+    run = play([[check(f"{cuda}# Again.")]], start=Candidate(source=cuda), budget=Budget(turns=1))
+    assert "__global__" in run.prompt.user and "this device is a CPU" in run.calls[0].result.text
+    assert (run.status, run.finished, run.chosen) == ("no_kernel", True, None)
+
+
 def test_a_broken_reference_ends_the_run_before_the_model_is_asked(play, files):
     run = play([[SPECS]], problem=Problem(name="broken", source=files.problem.replace("x * FACTOR", "x.nothing")))
     assert (run.status, run.turns, run.finished) == ("problem_error", (), True)
@@ -117,6 +125,15 @@ def test_a_fault_of_the_judge_is_not_shown_to_the_model_and_the_run_can_go_on(pl
         stopped = play(replies)
     assert (stopped.status, stopped.finished, stopped.calls[0].result) == ("judge_error", False, None)
     assert play(replies, saved=stopped).status == "compile_error"
+
+
+def test_a_missing_compiler_stops_the_run_with_its_cause(play, judge, monkeypatch):
+    def build(*_):
+        raise UserError("no C++ compiler")
+
+    monkeypatch.setattr(judge, "build", build)
+    run = play([[("compile_kernel", {"kernel_code": "pass"})]])
+    assert (run.status, run.message, run.finished) == ("judge_error", "no C++ compiler", False)
 
 
 def test_many_runs_wait_on_one_wrapped_model_at_once_and_can_be_cancelled(judge, make_task):

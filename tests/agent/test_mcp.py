@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 import sys
 
 import pytest
@@ -45,6 +46,15 @@ def test_a_client_works_on_a_problem_over_stdio(folder, files):
             assert (result["revision"], result["verdict"]["status"]) == (2, "correct")
 
     asyncio.run(work())
+
+
+def test_the_server_ends_on_a_signal_while_its_input_is_open():
+    command = [sys.executable, "-m", "kerneljudge", "mcp", "--device", "cpu"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
+        assert '"id":1' in server.stdout.readline()
+        server.terminate()
+        assert server.wait(60) == 0
 
 
 def test_problems_keep_their_own_revisions_and_bad_calls_say_why(judge, folder, files):

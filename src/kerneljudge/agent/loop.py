@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from kerneljudge.agent.budget import feedback, spent_budget
@@ -19,7 +20,7 @@ from kerneljudge.agent.task import Task, choose_backend
 from kerneljudge.agent.tool import Tool
 from kerneljudge.agent.toolbox import TOOLS
 from kerneljudge.agent.trajectory import Choice, Prompt, Reply, Revision, Stop, ToolCall, ToolResult, Trajectory, Turn
-from kerneljudge.agent.workbench import Judging, Workbench
+from kerneljudge.agent.workbench import CallError, Judging, Workbench
 from kerneljudge.common.errors import UserError
 from kerneljudge.judge.failures import FailureError, ProblemError
 from kerneljudge.judge.verdict import Status
@@ -74,7 +75,7 @@ async def run_agent(
         run.update(status=Status.JUDGE_ERROR, message=str(error))
     except Exception as error:
         # Its text may name the user's folders, so it goes to the caller alone.
-        run.update(status=Status.JUDGE_ERROR, message=f"kerneljudge stopped with a {type(error).__name__}.")
+        run.update(status=Status.JUDGE_ERROR, message=f"kerneljudge itself stopped ({type(error).__name__}).")
         raise
     except (asyncio.CancelledError, KeyboardInterrupt):
         if not run.trajectory.finished:
@@ -117,7 +118,8 @@ class _Run:
         verdict = None
         # A bare .cu file, or a kernel in another language, is only there to be read.
         if task.start and "ModelNew" in task.start.source:
-            verdict = await asyncio.to_thread(bench.evaluate, bench.get(1))
+            with suppress(CallError):
+                verdict = await asyncio.to_thread(bench.evaluate, bench.get(1))
         prompt = make_prompt(task, self.judge.device, description, verdict)
         self.update(prompt=prompt, revisions=tuple(bench.revisions))
         return prompt
@@ -192,23 +194,24 @@ class _Run:
         trajectory, bench = self.trajectory, self._bench()
         written = [revision for revision in trajectory.revisions if revision.turn]
         result = self._submission()
-        chosen: Choice | None = "submitted" if result else None
+        chosen: Choice = "submitted"
         if not result and written:
             chosen = "fastest_correct" if trajectory.fastest_correct else "latest"
             result = await _use(SUBMIT, bench, {"revision": (trajectory.fastest_correct or written[-1]).number})
-        verdict, profile = result.verdict if result else None, None
-        if result:
-            # The verdict stands, whatever becomes of its profile.
-            with suppress(FailureError):
-                final = bench.get(result.revision)
-                profile = await asyncio.to_thread(final_profile, bench, final, self.task.profile_depth)
-        self.update(
-            status=verdict.status if verdict else "no_kernel",
-            message=verdict.message if verdict else "The model wrote no kernel that could be judged.",
+        if result is None or result.verdict is None:
+            message = "The model wrote no kernel that could be judged."
+            return self.update(status="no_kernel", message=message, stop=stop, finished_at=datetime.now(UTC))
+        profile = None
+        # The verdict stands, whatever becomes of its profile.
+        with suppress(FailureError, UserError):
+            profile = await asyncio.to_thread(final_profile, bench, bench.get(result.revision), self.task.profile_depth)
+        return self.update(
+            status=result.verdict.status,
+            message=result.verdict.message,
             stop=stop,
             chosen=chosen,
-            final_revision=result.revision if result else None,
-            verdict=verdict,
+            final_revision=result.revision,
+            verdict=result.verdict,
             profile=profile,
             revisions=tuple(bench.revisions),
             finished_at=datetime.now(UTC),
@@ -231,7 +234,13 @@ class _Run:
 async def _use(tool: Tool, bench: Workbench, arguments: dict[str, Any] | str) -> ToolResult:
     """A fault that is not the kernel's gets a second try, then stops the run: the model must not pay for it."""
     for _ in range(2):
-        result = await asyncio.to_thread(tool.call, bench, arguments)
+        try:
+            result = await asyncio.to_thread(tool.call, bench, arguments)
+        except ProblemError:
+            raise
+        except UserError as error:
+            # Something that the judge needs, such as a compiler, is missing.
+            raise _JudgeError(str(error).replace(f"{Path.home()}/", "~/")) from None
         outcome = result.verdict or result.build
         if outcome is None or outcome.status not in (Status.JUDGE_ERROR, Status.PROBLEM_ERROR):
             return result

@@ -1,16 +1,22 @@
 """What tools work on: one problem, the judge, and the numbered revisions of a candidate."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Concatenate, Protocol
 
 from kerneljudge.agent.trajectory import Revision
+from kerneljudge.common.errors import UserError
 from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.failures import ProblemError
 from kerneljudge.judge.judge import Given, Judge, Result
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import BuildResult, Description, Status, Verdict
 from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES, Problem
 from kerneljudge.workers.devices import Device
+
+_CUDA = re.compile(r"__global__|cuda_sources|with_cuda|\.cu\b")
 
 
 class Judging(Protocol):
@@ -70,16 +76,28 @@ class Workbench:
         return self.revisions[-1]
 
     def build(self, revision: Revision) -> BuildResult:
-        build = self.judge.build(as_candidate(revision), self.problem, self.settings)
+        with self._refusing_cuda_on_the_cpu(revision):
+            build = self.judge.build(as_candidate(revision), self.problem, self.settings)
         self._note(revision, build=build)
         return build
 
     def evaluate(self, revision: Revision) -> Verdict:
-        verdict = self.judge.evaluate(self.problem, as_candidate(revision), self.settings)
+        with self._refusing_cuda_on_the_cpu(revision):
+            verdict = self.judge.evaluate(self.problem, as_candidate(revision), self.settings)
         # Tools reuse a revision's verdict, and a failure of ours or of the problem's says nothing of the revision.
         if verdict.status not in (Status.JUDGE_ERROR, Status.PROBLEM_ERROR):
             self._note(revision, verdict=verdict)
         return verdict
+
+    @contextmanager
+    def _refusing_cuda_on_the_cpu(self, revision: Revision) -> Iterator[None]:
+        """The judge takes that for a set-up which the user must mend. Here it is the model's to mend."""
+        try:
+            yield
+        except UserError as error:
+            if isinstance(error, ProblemError) or self.judge.device.kind != "cpu" or not _CUDA.search(revision.code):
+                raise
+            raise CallError(f"Revision {revision.number} is CUDA, but this device is a CPU. Write C++.") from None
 
     def _note(self, revision: Revision, **known: BuildResult | Verdict) -> None:
         self.revisions[revision.number - 1] = self.get(revision.number).model_copy(update=known)

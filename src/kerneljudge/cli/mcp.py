@@ -28,6 +28,8 @@ def mcp(
       claude mcp add kerneljudge -- kerneljudge mcp ~/KernelBench/KernelBench
     """
     import asyncio
+    import os
+    import signal
 
     from kerneljudge.judge.judge import Judge
     from kerneljudge.judge.settings import Settings
@@ -39,4 +41,11 @@ def mcp(
     with asyncio.Runner() as runner, Judge(device, sandbox=not no_sandbox) as judge:
         from kerneljudge.mcp import make_server, serve_stdio
 
+        def stop() -> None:
+            judge.close()
+            # The SDK reads standard input in a thread that nothing cancels, and Python would wait for it.
+            os._exit(0)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            runner.get_loop().add_signal_handler(number, stop)
         runner.run(serve_stdio(make_server(judge, offered, settings, backend)))
