@@ -23,14 +23,13 @@ _LAXER_IN_NVCC = re.compile(
 
 
 class Blame:
-    """Each method raises Rejected if the first error is surely real, and else Unsupported."""
+    """Each method gives Rejected if the first error is surely real, and else Unsupported."""
 
     def __init__(self, split: Split, files: dict[str, str], index: HeaderIndex, level: Level) -> None:
         self._source, self._files, self._index, self._level = split.source, files, index, level
+        self._opens_library = bool(re.search(r"using\s+namespace\s+(?:::)?(?:std|at|c10|torch)\b", split.source.text))
 
     def device(self, unit: Unit, errors: Sequence[Error]) -> Exception:
-        opens_library = re.search(r"using\s+namespace\s+(?:::)?(?:std|at|c10|torch)\b", self._source.text)
-
         def is_doubtful(error: Error) -> bool:
             if IN_HEADER in error.message or _LIBRARY_TYPE.search(error.message):
                 return True
@@ -39,7 +38,7 @@ class Blame:
             return any(
                 name in unit.left_out
                 or self._index.could_declare(
-                    name, in_any_scope=bool(opens_library), since=Level.TYPES, up_to=self._upper(unit)
+                    name, in_any_scope=self._opens_library, since=Level.TYPES, up_to=self._upper(unit)
                 )
                 or name.lower().startswith(("cublas", "cudnn"))
                 for name in _named(_UNKNOWN_ON_DEVICE, error)
@@ -65,11 +64,12 @@ class Blame:
             if IN_HEADER in error.message:
                 return True
             unknown = _named(_UNKNOWN_ON_HOST, error)
-            if "is not a member of 'at" in error.message or "is not a member of 'torch" in error.message:
-                return bool(unit.headers_left_out - {"mma.h", "cooperative_groups.h", "cuda_pipeline.h"})
-            return any(self._index.could_declare(name) or name in _LIBRARY_SCOPES for name in unknown) or (
-                bool(unknown and unit.headers_left_out)
-            )
+            is_member = "is not a member of" in error.message
+            if (is_member or self._opens_library) and self._index.only_for_nvcc.intersection(unknown):
+                return True
+            if not is_member and any(self._index.could_declare(name) or name in _LIBRARY_SCOPES for name in unknown):
+                return True
+            return bool(unknown and unit.headers_left_out - {"mma.h", "cooperative_groups.h", "cuda_pipeline.h"})
 
         return _verdict(errors, is_doubtful, "host")
 

@@ -52,6 +52,7 @@ _CAUSE_AFTER = re.compile(r"at line (?P<line>\d+) of (?P<file>.+)")
 _NO_ERROR = re.compile(r"^ |warning|note:|ld returned \d+ exit status|Ptx assembly aborted")
 _SOURCE_FOLDER = "../src/"
 _FOLDERS = re.compile(r"(?<![\w.>)])(?:\.\./(?:step-\w+|src)/|/(?:[^\s/:'\"]+/)+)")
+_ERROR_LIMIT = 20
 _LINE_LIMIT = 20_000
 IN_HEADER = " (in the header "
 
@@ -62,6 +63,8 @@ def read_errors(output: str, files: dict[str, str]) -> list[Error]:
     errors: list[Error] = []
     cause: tuple[str, int] | None = None
     for number, line in enumerate(lines):
+        if len(errors) == _ERROR_LIMIT:
+            break
         if before := _CAUSE_BEFORE.match(line):
             file, at = before["file"] or before["including"], before["line"] or before[before.lastindex or 0]
             cause = (own, int(at)) if (own := _own(file, files)) else cause

@@ -13,14 +13,13 @@ from kerneljudge.build.toolchain import Cuda, Host
 
 SOURCES = "../src"
 
-_PREPROCESSOR = re.compile(r"-[DU][A-Za-z_].*|-I.+")
-_LEVEL = re.compile(r"-O[0-3]?")
-_WARNING = re.compile(r"-w|-W(?:all|extra|no-[\w=+-]+)|-pipe|-fPIC|-m64|-fdiagnostics-[\w=-]+")
-# These leave the precompiled header valid.
-_TUNING = re.compile(r"-f(?:no-)?(?:unroll-(?:all-)?loops|tree-vectorize|omit-frame-pointer|strict-aliasing)")
+_PREPROCESSOR = re.compile(r"-[DU](?!NDEBUG$)[A-Za-z_].*|-I.+")
+_LEVEL = re.compile(r"-O(?:[0-3sg]|fast)?")
+_WARNING = re.compile(r"-w|-W(?:all|extra|no-[\w=+-]+)|-pipe|-fPIC|-m64")
 # These need a precompiled header of their own.
 _TARGET = re.compile(
-    r"-Ofast|-Os|-g\d?|-pthread|-m(?:arch|tune|cpu|prefer-vector-width)=[\w.+-]+|-m(?:avx|sse|fma|f16c|bmi|amx)[\w.-]*"
+    r"-DNDEBUG|-f(?:no-)?(?:unroll-(?:all-)?loops|tree-vectorize|omit-frame-pointer|strict-aliasing)"
+    r"|-g\d?|-pthread|-m(?:arch|tune|cpu|prefer-vector-width)=[\w.+-]+|-m(?:avx|sse|fma|f16c|bmi|amx)[\w.-]*"
     r"|-f(?:no-)?(?:openmp(?:-simd)?|fast-math|math-errno|trapping-math|(?:finite|unsafe)-math-[a-z]+|fp-contract=\w+)"
 )
 _DEVICE_SWITCH = re.compile(
@@ -37,15 +36,15 @@ _DEVICE_OPTIONS = frozenset({
 class HostFlags:
     """Extra flags for host code, sorted by what they mean for a precompiled header."""
 
-    preprocessor: tuple[str, ...]
-    tuning: tuple[str, ...]
+    parsing: tuple[str, ...]
     target: tuple[str, ...]
+    level: str
     standard: int
 
     @property
-    def optimises(self) -> bool:
-        levels = [flag for flag in self.tuning if flag.startswith("-O")]
-        return bool(levels) and levels[-1] != "-O0"
+    def precompiled(self) -> tuple[str, ...]:
+        """What a precompiled header must have been made with. Only -O2 and -O3 can share one."""
+        return (f"-std=c++{self.standard}", "-O2" if self.level == "-O3" else self.level, *self.target)
 
 
 class Flags:
@@ -91,7 +90,7 @@ class Flags:
         words = iter(self._cuda_cflags)
         for word in words:
             name, equals, value = word.lstrip("-").partition("=")
-            if _PREPROCESSOR.fullmatch(word) or re.fullmatch(r"-O[0-3]", word):
+            if _PREPROCESSOR.fullmatch(word) or re.fullmatch(r"-O[0-3]|-DNDEBUG", word):
                 passed.append(word)
             elif word.startswith("-") and name in ("Xcompiler", "compiler-options", "std", *_DEVICE_OPTIONS):
                 value = value if equals else next(words, "")
@@ -104,22 +103,23 @@ class Flags:
         return self._sorted(passed)
 
     def _sorted(self, words: Iterable[str]) -> HostFlags:
-        preprocessor, tuning, target, standard = [], [], [], self._host.standard
+        parsing, target, level, standard = [], [], "-O0", self._host.standard
         for word in words:
+            if "PER_THREAD_DEFAULT_STREAM" in word:
+                raise Unsupported(f"the flag {word}")
             if named := re.fullmatch(r"-std=c\+\+(17|20|23)", word):
                 standard = int(named[1])
-            elif _PREPROCESSOR.fullmatch(word):
-                preprocessor.append(word)
-            elif _LEVEL.fullmatch(word) or _TUNING.fullmatch(word):
-                tuning.append(word)
+            elif _PREPROCESSOR.fullmatch(word) or _WARNING.fullmatch(word):
+                parsing.append(word)
+            elif _LEVEL.fullmatch(word):
+                level = word
             elif _TARGET.fullmatch(word):
                 target.append(word)
-                tuning += [word] * word.startswith("-O")
-            elif not _WARNING.fullmatch(word):
+            else:
                 raise Unsupported(f"the flag {word}")
         if standard < self._host.standard:
             raise Unsupported(f"the flag -std=c++{standard}")
-        return HostFlags(tuple(preprocessor), tuple(tuning), tuple(target), standard)
+        return HostFlags(tuple(parsing), tuple(target), level, standard)
 
 
 def header_flags(host: Host, cuda: Cuda | None) -> list[str]:

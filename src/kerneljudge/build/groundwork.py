@@ -13,7 +13,7 @@ from pathlib import Path
 from kerneljudge.build import cache
 from kerneljudge.build.errors import Aborted, read_errors
 from kerneljudge.build.flags import header_flags, nvcc_command, torch_libraries
-from kerneljudge.build.header_index import PROBE, HeaderIndex, read_index
+from kerneljudge.build.header_index import INDEX_FORMAT, PROBE, HeaderIndex, read_index
 from kerneljudge.build.steps import Step, Steps
 from kerneljudge.build.toolchain import NATIVE, Cuda, Host
 from kerneljudge.common.errors import UserError
@@ -26,6 +26,7 @@ _FORMAT = 1
 PRECOMPILED_FLAGS = (
     "-fPIC", "-w", "-ftrack-macro-expansion=0", "-U_FORTIFY_SOURCE", "--param", "ggc-min-heapsize=1000000",
 )  # fmt: skip
+_EXTENSION = "#include <torch/extension.h>\n"
 TORCH_SYMBOL = r"_Z(?:T[VIS]|GVZ|Z)?NK?(?:2at|3c10|5torch|6caffe2)\w+"
 
 
@@ -42,7 +43,10 @@ class Groundwork:
 
     def prepare(self) -> None:
         """All the usual pieces, at once and the slowest first."""
-        pieces: list[Callable[[], object]] = [self.full_header, self.bridge, self.slim_header, self.torch_exports]
+        slim = [
+            functools.partial(self.slim_header, (f"-std=c++{self.host.standard}", level)) for level in ("-O0", "-O2")
+        ]
+        pieces: list[Callable[[], object]] = [self.full_header, self.bridge, *slim, self.torch_exports]
         if self.cuda:
             pieces += [self.header_index, self.cuda_bridge]
         if self.host.is_gcc:
@@ -50,16 +54,16 @@ class Groundwork:
                 list(pool.map(lambda piece: piece(), pieces))
 
     def full_header(self) -> Path:
-        return self._precompiled("full", "#include <torch/extension.h>\n", [f"-std=c++{self.host.standard}"])
+        return self._precompiled("full", _EXTENSION, ["-O2", f"-std=c++{self.host.standard}"])
 
-    def slim_header(self, standard: int | None = None, target: Sequence[str] = ()) -> Path:
-        flags = [f"-std=c++{standard or self.host.standard}", f"-I{NATIVE / 'shadow'}", *target]
-        processor = _processor() if any(flag.endswith("=native") for flag in target) else ""
+    def slim_header(self, variant: Sequence[str]) -> Path:
+        flags = [*variant, f"-I{NATIVE / 'shadow'}"]
+        processor = _processor() if any(flag.endswith("=native") for flag in variant) else ""
         included = ("binding.h", "bridge.h", "shadow/ATen/Context.h", "shadow/ATen/DeviceGuard.h")
         return self._precompiled("slim", _native("slim.h"), flags, *map(_native, included), processor)
 
     def _precompiled(self, name: str, text: str, flags: Sequence[str], *inputs: str) -> Path:
-        argv = [*self._cxx(), "-O2", *flags, f"-I{NATIVE}", "-x", "c++-header", "header.h", "-o", "header.h.gch"]
+        argv = [*self._cxx(), *flags, f"-I{NATIVE}", "-x", "c++-header", "header.h", "-o", "header.h.gch"]
         return self._made("headers", name, argv, {"header.h": text}, ["header.h", "header.h.gch"], inputs) / "header.h"
 
     def bridge(self) -> Path:
@@ -97,11 +101,19 @@ class Groundwork:
         argv = [*nvcc_command(self.host, self.cuda), *header_flags(self.host, self.cuda)]
         argv += [f"-std=c++{self.host.standard}", "-E", "-Xcompiler", "-dD", "probe.cu", "-o", "probe.ii"]
 
-        def make(made: Path) -> None:
-            with self._run("index of headers", argv, {"probe.cu": PROBE}) as step:
-                (made / "index.json").write_text(read_index(step.text("probe.ii")).model_dump_json(), encoding="utf-8")
+        plain = [*self._cxx(), f"-std=c++{self.host.standard}", "-E", "-P", "probe.cpp", "-o", "probe.ii"]
 
-        return _load_index(self._entry("headers", "index", make, argv, PROBE, self.cuda.identity) / "index.json")
+        def make(made: Path) -> None:
+            with (
+                self._run("index of headers", argv, {"probe.cu": PROBE}) as by_nvcc,
+                self._run("index of headers", plain, {"probe.cpp": _EXTENSION}) as by_gcc,
+            ):
+                index = read_index(by_nvcc.text("probe.ii"), by_gcc.text("probe.ii"))
+            (made / "index.json").write_text(index.model_dump_json(), encoding="utf-8")
+
+        return _load_index(
+            self._entry("headers", "index", make, argv, PROBE, INDEX_FORMAT, self.cuda.identity) / "index.json"
+        )
 
     def torch_exports(self) -> frozenset[str]:
         libraries = sorted(path for name in ("c10", "torch") for path in self.host.torch.glob(f"lib/lib{name}*.so"))

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 from kerneljudge.common.records import Record
 
+# Raise it when the same headers would give another index.
+INDEX_FORMAT = 2
 _SEPARATOR = "kerneljudge_next_level"
 PROBE = f"""#include <cstdint>
 {_SEPARATOR}
@@ -23,7 +25,7 @@ _DIRECTIVE = re.compile(r"^#.*", re.MULTILINE)
 _LITERAL = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
 # Braces whose contents stay in the scope around them.
 _OPEN_SCOPE = re.compile(r'(?:extern\s*"C(?:\+\+)?"|\benum\b(?!\s+class)[^;{}()]*|\binline\s+namespace\s+\w+)\s*$')
-_PARAMETERS = re.compile(r"\((?!\s*\*)[^()]*\)|\btemplate\s*<[^<>]*>")
+_PARAMETERS = re.compile(r"\((?!\s*\*)[^()]*\)|<[^<>;]*>|\"C\"")
 
 
 class Level(IntEnum):
@@ -45,6 +47,8 @@ class Section(Record):
 
 class HeaderIndex(Record):
     sections: tuple[Section, ...]
+    # Identifiers that g++ does not meet in <torch/extension.h>, and nvcc does.
+    only_for_nvcc: frozenset[str]
 
     def includes(self, header: str, level: Level) -> bool:
         return any(header.rpartition("/")[2] in section.headers for section in self.sections[: level + 1])
@@ -69,9 +73,11 @@ class HeaderIndex(Record):
         )
 
 
-def read_index(preprocessed: str) -> HeaderIndex:
-    """From PROBE, preprocessed with its macro definitions left in."""
-    return HeaderIndex(sections=tuple(map(_section, preprocessed.split(_SEPARATOR))))
+def read_index(by_nvcc: str, by_gcc: str) -> HeaderIndex:
+    """From PROBE, preprocessed with its macro definitions left in, and from <torch/extension.h>."""
+    sections = tuple(map(_section, by_nvcc.split(_SEPARATOR)))
+    identifiers = frozenset().union(*(section.identifiers for section in sections[: Level.CONTEXT]))
+    return HeaderIndex(sections=sections, only_for_nvcc=identifiers.difference(IDENTIFIER.findall(by_gcc)))
 
 
 def _section(text: str) -> Section:
@@ -84,10 +90,11 @@ def _section(text: str) -> Section:
             if defined[1] == "undef":
                 del macros[defined[2]]
     code = _LITERAL.sub(lambda literal: literal[0] if literal[0] in ('"C"', '"C++"') else "0", _DIRECTIVE.sub("", text))
+    outermost = _PARAMETERS.sub(" ", _global_scope(code))
     return Section(
         headers=frozenset(headers),
         macros=macros,
-        global_names=frozenset(IDENTIFIER.findall(_PARAMETERS.sub(" ", _global_scope(code)))),
+        global_names=frozenset(IDENTIFIER.findall(outermost)),
         identifiers=frozenset(IDENTIFIER.findall(code)),
     )
 

@@ -18,9 +18,7 @@ from kerneljudge.build.toolchain import NATIVE
 
 MAX_ERRORS = 4
 _END = "kerneljudge: the end"
-# The precompiled headers were made with -O2, and g++ only takes them if these macros agree.
-_AS_IF_OPTIMISED = ("-D__OPTIMIZE__", "-U__NO_INLINE__")
-_NOT_OPTIMISED = ("#undef __OPTIMIZE__", "#define __NO_INLINE__ 1")
+_REFUSED = re.compile(r"header\.h\.gch: (.*?) ?\[-W")
 _CALLED_TORCH = re.compile(rf"\b({TORCH_SYMBOL})@(?:PLT|GOT)|\bbl?\t({TORCH_SYMBOL})")
 _DEFINED = re.compile(r"^(\w+):|^\t\.(?:set|comm)\t(\w+)", re.MULTILINE)
 # PyTorch declares these for every type and defines them for some; the others fail to load in its own build too.
@@ -35,6 +33,8 @@ class HostCompiler:
     file: str
     text: str
     extra: HostFlags
+    # Why the build left the fast path.
+    reasons: list[str]
     prelude: Sequence[str] = ()
     include_dirs: Sequence[str] = ()
 
@@ -43,21 +43,23 @@ class HostCompiler:
         """`check` can't take every flag, and the source could test for the macros of those that it drops."""
         if self.extra.standard != self.groundwork.host.standard:
             return False
-        tested = r"(?m)^\s*#\s*(?:el)?if.*\b(?:_OPENMP|__(?!CUDA|cplusplus)\w+)"
-        return not (self.extra.target and any(re.search(tested, text) for text in self.request.files.values()))
+        tested = r"(?m)^\s*#\s*(?:el)?if.*\b(?:_OPENMP|NDEBUG|__(?!CUDA|cplusplus)\w+)"
+        dropped = self.extra.target or self.extra.level == "-Ofast"
+        return not (dropped and any(re.search(tested, text) for text in self.request.files.values()))
 
     def check(self, steps: Steps) -> list[Error]:
         # Errors at the end stop g++ before it instantiates the headers' templates, which takes ten seconds.
         ending = "\n\n" + f'static_assert(false, "{_END}");' * (MAX_ERRORS + 1)
         options = ["-O2", f"-std=c++{self.groundwork.host.standard}", "-fsyntax-only"]
-        step = self._run(steps, self.groundwork.full_header(), options, (), ending)
+        step = self._run(steps, self.groundwork.full_header(), options, self._as_asked(), ending)
         errors = read_errors(step.output, self.request.files)
         return [error for error in errors if _END not in error.message]
 
     def slim(self, steps: Steps, prelude: Sequence[str]) -> str:
         """The assembly, or Unsupported."""
-        header = self.groundwork.slim_header(self.extra.standard, self.extra.target)
-        step = self._run(steps, header, [*self._options(), f"-I{NATIVE / 'shadow'}"], prelude)
+        header = self.groundwork.slim_header(self.extra.precompiled)
+        options = [*self._options(self.extra.level), f"-I{NATIVE / 'shadow'}", "-idirafter", str(NATIVE)]
+        step = self._run(steps, header, options, prelude)
         if not step.ok:
             cause = read_errors(step.output, self.request.files)[0].message[:200]
             raise Unsupported(f"{self.file} needs PyTorch's full headers: {cause}")
@@ -72,26 +74,36 @@ class HostCompiler:
 
     def full(self, steps: Steps) -> Step:
         """Leaves unit.s."""
-        return self._run(steps, self.groundwork.full_header(), self._options(), ())
+        level = self.extra.level
+        if level in ("-O2", "-O3", "-Ofast"):
+            return self._run(steps, self.groundwork.full_header(), self._options(level), ())
+        # The full header is only taken at -O2, so the source's own functions get their level from a pragma.
+        prelude = [*self._as_asked(), f'#pragma GCC optimize("{level}")']
+        return self._run(steps, self.groundwork.full_header(), self._options("-O2"), prelude)
 
-    def _options(self) -> list[str]:
-        levels = () if self.extra.optimises else _AS_IF_OPTIMISED
-        return [f"-std=c++{self.extra.standard}", *self.extra.target, *self.extra.tuning, *levels, "-S", "-o", "unit.s"]
+    def _as_asked(self) -> list[str]:
+        return ["#undef __OPTIMIZE__"] if self.extra.level == "-O0" else []
+
+    def _options(self, level: str) -> list[str]:
+        return [f"-std=c++{self.extra.standard}", level, *self.extra.target, "-S", "-o", "unit.s"]
 
     def _run(
         self, steps: Steps, header: Path, options: Sequence[str], prelude: Sequence[str], ending: str = ""
     ) -> Step:
-        lines = [*(() if self.extra.optimises else _NOT_OPTIMISED), *self.prelude, *prelude]
-        text = "\n".join([*lines, f'#line 1 "{self.file}"', self.text + ending])
+        text = "\n".join([*self.prelude, *prelude, f'#line 1 "{self.file}"', self.text + ending])
         argv: list[str | Path] = [
             self.groundwork.host.cxx,
             *options,
             *self.flags.common,
             *self.include_dirs,
-            *self.extra.preprocessor,
-            *PRECOMPILED_FLAGS,
+            *self.extra.parsing,
+            # -w would also hide errors, such as that of `int x{1.5}`.
+            *(flag for flag in PRECOMPILED_FLAGS if flag != "-w"),
             *("-iquote", str(Path(SOURCES, self.file).parent)),
             *(f"-fmax-errors={MAX_ERRORS}", "-fno-diagnostics-show-caret", "-fdiagnostics-column-unit=byte"),
-            *("-include", header, "unit.cpp"),
+            *("-Winvalid-pch", "-include", header, "unit.cpp"),
         ]
-        return steps.run(argv, files={"unit.cpp": text}, readable=[header.parent])
+        step = steps.run(argv, files={"unit.cpp": text}, readable=[header.parent])
+        if refused := _REFUSED.search(step.output):
+            self.reasons.append(f"the precompiled header was refused: {refused[1][:200]}")
+        return step

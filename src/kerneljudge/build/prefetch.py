@@ -14,13 +14,16 @@ _POSITIONAL = ("name", "cpp_sources", "cuda_sources", "sycl_sources", "functions
 _IRRELEVANT = frozenset({"verbose", "keep_intermediates", "use_pch", "build_directory", "is_python_module"})
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _GUESS_FAILED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, MemoryError, SyntaxError)
+_FILE_NAME = "<prefetched>"
+# About the candidate's escape sequences, say. Silencing them around each parse would not be thread-safe.
+warnings.filterwarnings("ignore", module=_FILE_NAME)
 
 
 def static_requests(candidate_source: str) -> list[BuildRequest]:
     reader = _Reader()
     if "load_inline" in candidate_source:
-        with contextlib.suppress(*_GUESS_FAILED), warnings.catch_warnings(action="ignore"):
-            reader.visit(ast.parse(candidate_source))
+        with contextlib.suppress(*_GUESS_FAILED):
+            reader.visit(ast.parse(candidate_source, _FILE_NAME))
             # Functions run after the module's own statements.
             for function in reader.functions:
                 reader.generic_visit(function)

@@ -48,6 +48,8 @@ class BuildRequest(Record):
         words = " ".join((self.name, *self.include_paths, *self.cflags, *self.cuda_cflags, *self.ldflags))
         if len(words) > _FLAGS_LIMIT_CHARACTERS or "\0" in words:
             raise ValueError(f"name and flags are limited to {_FLAGS_LIMIT_CHARACTERS:,} characters, without NUL")
+        # Raises for half of a surrogate pair, which JSON can't hold.
+        "".join((words, *self.specific_archs, *self.files.values())).encode()
         return self
 
 

@@ -86,7 +86,9 @@ class SourceCompiler:
             return self._as_pytorch()
         if not source.opening_headers() & _EXTENSION_HEADERS or self.file.endswith(CUDA_SUFFIXES):
             raise Unsupported(f"{self.file} does not start by including <torch/extension.h>")
-        host = HostCompiler(self.request, self.flags, self.groundwork, self.file, source.text, self.flags.for_cpp())
+        host = HostCompiler(
+            self.request, self.flags, self.groundwork, self.file, source.text, self.flags.for_cpp(), self.reasons
+        )
         names = everything.names(everything.tokens)
         prelude = preludes.slim_prelude(self.groundwork.host.torch, names, lambda _: True, extension=True)
         assembly = self._host_code(host, prelude, lambda errors: Rejected(*errors), has_extension=True)
@@ -94,7 +96,7 @@ class SourceCompiler:
 
     def _cuda(self) -> Compiled:
         source = with_local_headers(self.request, self.file)
-        if not _includes_torch(source):
+        if not _includes_torch(source) or not self.file.endswith(".cu"):
             return self._as_pytorch()
         extra, split = self.flags.for_cuda_host(), Split(source, self.file)
         index = self.groundwork.header_index()
@@ -113,7 +115,7 @@ class SourceCompiler:
         unit, cuda, has_extension = split.host(), self.groundwork.cuda, level >= Level.EXTENSION
         assert cuda is not None
         host = HostCompiler(
-            *(self.request, self.flags, self.groundwork, self.file, unit.text, extra),
+            *(self.request, self.flags, self.groundwork, self.file, unit.text, extra, self.reasons),
             prelude=preludes.cuda_host_prelude(unit.names, has),
             include_dirs=["-isystem", str(cuda.home / "include/cccl")],
         )

@@ -37,19 +37,34 @@ extern "C" void kerneljudge_launch(void* const* kernel, void** arguments);
 extern "C" [[noreturn]] void kerneljudge_device_only();
 
 namespace kerneljudge {
-template <class... Argument>
-inline void launch(void* const* kernel, Argument&... argument) {
-  void* addresses[] = {(void*)__builtin_addressof(argument)..., nullptr};
-  kerneljudge_launch(kernel, addresses);
-}
+struct Launch {
+  void* const* kernel;
+
+  template <class... Argument>
+  void operator()(Argument&... argument) const {
+    void* addresses[] = {(void*)__builtin_addressof(argument)..., nullptr};
+    kerneljudge_launch(kernel, addresses);
+  }
+};
 }  // namespace kerneljudge
 
 // A kernel's body on the host. registration.py finds the kernel by its slot's name, and cuda_bridge.cpp fills the slot.
-#define KERNELJUDGE_STUB(...)                          \
-  {                                                    \
-    static void* kerneljudge_slot;                     \
-    ::kerneljudge::launch(&kerneljudge_slot, ##__VA_ARGS__); \
+#define KERNELJUDGE_STUB(...)                              \
+  {                                                        \
+    static void* kerneljudge_slot;                         \
+    ::kerneljudge::Launch{&kerneljudge_slot}(__VA_ARGS__); \
   }
+
+// PyTorch declares it only for nvcc.
+namespace torch::headeronly {
+template <class T>
+struct RestrictPtrTraits {
+  using PtrType = T* __restrict__;
+};
+}  // namespace torch::headeronly
+namespace at {
+using torch::headeronly::RestrictPtrTraits;
+}
 
 #define KERNELJUDGE_INTEGERS(Result, A, B)                                               \
   static inline Result min(A a, B b) { return (Result)a < (Result)b ? (Result)a : (Result)b; } \

@@ -60,10 +60,7 @@ class HostEdits:
         """Gives the last position that it dealt with."""
         if syntax[marker - 1] == "]" and syntax[marker - 2] != "]":
             raise Unsupported("a __device__ lambda in host code")
-        first = marker
-        while syntax[first - 1] not in ("", ";", "{", "}"):
-            first -= 1
-        function = syntax.function_at(marker)
+        first, function = syntax.start_of_declaration(marker), syntax.function_at(marker)
         head = self._source.names(syntax.tokens[first : function.parameters if function else marker + 1])
         if function is None or function.name in self._markers:
             if not in_macro and (function or "__global__" in head):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from kerneljudge.build.errors import Unsupported
 from kerneljudge.build.lexer import Source, Token, pair_brackets
 
+# The supervisor does the splitting, so no source may make that slow.
+_LOOKS_PER_TOKEN = 100
 _ATTRIBUTES = frozenset({
     "__align__", "__attribute__", "__block_size__", "__cluster_dims__", "__declspec", "__launch_bounds__",
     "__maxnreg__", "_Pragma", "alignas", "decltype", "noexcept", "requires", "static_assert", "throw",
@@ -43,8 +45,12 @@ class Syntax:
     def __init__(self, tokens: Sequence[Token], source: Source) -> None:
         self.tokens, self.source = tokens, source
         self.partner = pair_brackets(tokens)
+        self._looks_left = _LOOKS_PER_TOKEN * (len(tokens) + 10)
 
     def __getitem__(self, position: int) -> str:
+        self._looks_left -= 1
+        if self._looks_left < 0:
+            raise Unsupported("the source is too intricate to split")
         return self.tokens[position].text if 0 <= position < len(self.tokens) else ""
 
     def after(self, position: int) -> int:
@@ -63,6 +69,15 @@ class Syntax:
                 break
             position = partner + step
         return None
+
+    def start_of_declaration(self, position: int) -> int:
+        while self[position - 1] not in ("", ";", "{", "}"):
+            is_call = self[position - 1] == ")"
+            before = self.partner[position - 1] if is_call else position - 1
+            if self._is_whole_declaration(self[before - is_call]):
+                break
+            position = before
+        return position
 
     def function_at(self, position: int) -> Function | None:
         """The function whose declaration starts here, if it is one."""

@@ -11,6 +11,7 @@ from kerneljudge.build.split.host import Edit, HostEdits
 from kerneljudge.build.split.syntax import Declaration, Syntax
 
 DEVICE_SCOPES = frozenset({"nvcuda", "wmma", "cooperative_groups", "cub"})
+_PARTS_LIMIT = 1000
 _DEVICE_MARKS = frozenset({"__global__", "__device__", "__constant__", "__shared__"})
 _NEEDS_NVCC = re.compile(r"__managed__|__CUDACC_\w+__|__CUDA_ARCH_LIST__|(?:thrust|cutlass|cute)::.*|cub::Device.*")
 _HOST_ONLY = re.compile(
@@ -45,10 +46,14 @@ class Split:
 
     def __init__(self, source: Source, file: str) -> None:
         self.source, self.file = source, file
+        if len(source.directives) > _PARTS_LIMIT:
+            raise Unsupported("the source has too many directives to split")
         self._edits = HostEdits(source)
         self._syntax = self._parse()
         self._edits.add(self._syntax)
-        self._uses = {each: source.names(self._tokens(each)) for each in self._syntax.declarations()}
+        if len(declarations := list(self._syntax.declarations())) > _PARTS_LIMIT:
+            raise Unsupported("the source has too many declarations to split")
+        self._uses = {each: source.names(self._tokens(each)) for each in declarations}
         self._marked = {each for each, uses in self._uses.items() if uses & _DEVICE_MARKS}
         self._check()
         unmarked = {each: uses for each, uses in self._uses.items() if each not in self._marked}
