@@ -1,40 +1,133 @@
 """The tools that describe the device, and what a kernel does on it."""
 
-from collections import defaultdict
+import contextlib
+from collections.abc import Iterator
+
+from pydantic import Field
 
 from kerneljudge.agent.tool import Arguments, KernelChoice, Tool, judged
-from kerneljudge.agent.trajectory import ToolResult
-from kerneljudge.agent.workbench import Workbench
-from kerneljudge.judge.verdict import Trace
+from kerneljudge.agent.trajectory import Revision, ToolResult
+from kerneljudge.agent.workbench import CallError, Workbench, as_candidate
+from kerneljudge.judge.failures import FailureError
+from kerneljudge.judge.verdict import Status, Verdict
+from kerneljudge.profile.disassembly import Listing, describe_kernels, disassemble
+from kerneljudge.profile.light import measured_ceilings
+from kerneljudge.profile.missing import NotMeasuredError
+from kerneljudge.profile.profiler import Depth, profile
+from kerneljudge.profile.records import Profile
+from kerneljudge.profile.sanitizer import is_device_fault, sanitize
+from kerneljudge.profile.specs import describe_device
+from kerneljudge.profile.static_check import check_source
+from kerneljudge.profile.summary import MODEL_CHARACTERS, describe, describe_ceilings
 
-LISTED_KERNELS = 8
-NAME_CHARS = 90
+
+class ProfileChoice(KernelChoice):
+    torch_compile: bool = Field(default=False, description="Also time the reference under torch.compile. Slow.")
+
+
+class ListingChoice(KernelChoice):
+    kernel: str | None = Field(default=None, description="Part of a kernel's name. Default: all kernels.")
+    listing: Listing | None = Field(default=None, description="Also show the first such kernel's code.")
+    start: int = Field(default=1, ge=1, description="The listing's first line.")
 
 
 def get_gpu_specs(bench: Workbench, arguments: Arguments) -> ToolResult:
-    """Describe the device that kernels run on."""
-    facts = bench.judge.device.model_dump(exclude={"uuid"}, exclude_none=True)
-    return ToolResult(text="\n".join(f"{name}: {value}" for name, value in facts.items()))
+    """Describe the device that kernels run on: its peaks, and its limits on registers, shared memory and blocks."""
+    return ToolResult(text=bench.judge.apply(describe_device))
 
 
-def profile_kernel(bench: Workbench, arguments: KernelChoice) -> ToolResult:
-    """Show where the time of one call goes, for a correct kernel and for the reference."""
+def ert_roofline(bench: Workbench, arguments: Arguments) -> ToolResult:
+    """Give the bandwidth and the FLOP rates that this device reaches in practice."""
+    with _as_call_error():
+        ceilings = bench.judge.apply(measured_ceilings)
+    ridges = ", ".join(f"{kind} {rate / ceilings.bytes_per_s:.0f}" for kind, rate in ceilings.flops_per_s.items())
+    return ToolResult(
+        text=f"{describe_ceilings(ceilings)}\nMemory limits a kernel below this many FLOP a byte: {ridges}"
+    )
+
+
+def profile_kernel(bench: Workbench, arguments: ProfileChoice) -> ToolResult:
+    """Show where a kernel's time goes, what limits it, and what to change next."""
     revision = arguments.pick(bench)
     verdict = revision.verdict or bench.evaluate(revision)
     result = judged(revision, verdict)
-    traces = {"Yours": verdict.candidate_trace, "The reference": verdict.reference_trace}
-    tables = [_table(side, trace) for side, trace in traces.items() if trace]
-    return result.model_copy(update={"text": "\n\n".join([result.text, *tables])})
+    if verdict.status not in (Status.CORRECT, Status.INCORRECT):
+        return result
+    with _as_call_error():
+        found = _profile(bench, revision, verdict, "full", torch_compile=arguments.torch_compile)
+    # The verdict's details are for run_correctness to give.
+    heading = f"Revision {revision.number} is {verdict.status}."
+    return result.model_copy(update={"text": f"{heading}\n{describe(found, MODEL_CHARACTERS)}", "profile": found})
 
 
-def _table(side: str, trace: Trace) -> str:
-    durations_us = defaultdict(list)
-    for launch in trace.launches:
-        durations_us[launch.name].append(launch.duration_us)
-    longest = sorted(durations_us.items(), key=lambda item: -sum(item[1]))[:LISTED_KERNELS]
-    total_us = sum(launch.duration_us for launch in trace.launches)
-    rows = [f"{sum(times):10.1f} µs  {len(times)} x {name[:NAME_CHARS]}" for name, times in longest]
-    return "\n".join([f"{side}: {total_us:.1f} µs in {len(trace.launches)} launch(es)", *rows])
+def disassemble_kernel(bench: Workbench, arguments: ListingChoice) -> ToolResult:
+    """Show each CUDA or Triton kernel's registers, spills and instruction mix, and on request its PTX or SASS."""
+    revision = arguments.pick(bench)
+    with _as_call_error():
+        kernels = bench.judge.apply(disassemble, bench.problem, as_candidate(revision), bench.settings)
+    chosen = [kernel for kernel in kernels if (arguments.kernel or "") in kernel.name]
+    text = describe_kernels(chosen, arguments.listing, arguments.start) if chosen else "No kernel has that name."
+    return ToolResult(text=f"Revision {revision.number}:\n{text}", ok=bool(chosen), revision=revision.number)
 
 
-TOOLS = (Tool(get_gpu_specs), Tool(profile_kernel))
+def sanitize_kernel(bench: Workbench, arguments: KernelChoice) -> ToolResult:
+    """Look for illegal memory accesses and shared-memory races, and name their lines."""
+    revision = arguments.pick(bench)
+    with _as_call_error():
+        checks = bench.judge.apply(sanitize, bench.problem, as_candidate(revision), bench.settings)
+    clean = not any(check.findings or check.unfinished for check in checks)
+    text = "\n".join([f"Revision {revision.number}:", *map(str, checks)])
+    return ToolResult(text=text, ok=clean, revision=revision.number)
+
+
+def static_check(bench: Workbench, arguments: KernelChoice) -> ToolResult:
+    """Give instant advice on a kernel's text, without building it. It has no part in a verdict."""
+    revision = arguments.pick(bench)
+    advice = check_source(revision.code, bench.problem.source) or ["Nothing stands out. Only a check can say more."]
+    return ToolResult(text="\n".join([f"Revision {revision.number}:", *advice]), revision=revision.number)
+
+
+def final_profile(bench: Workbench, revision: Revision, depth: Depth = "full") -> Profile | None:
+    """For a revision that has been judged. None unless it is correct."""
+    verdict = bench.get(revision.number).verdict
+    return _profile(bench, revision, verdict, depth) if verdict and verdict.status is Status.CORRECT else None
+
+
+def explain_fault(bench: Workbench, revision: Revision, verdict: Verdict) -> str:
+    """Where an illegal access on the GPU happened, if that is what ended the verdict and it can be found."""
+    if verdict.status is not Status.RUNTIME_ERROR or not is_device_fault(verdict.message):
+        return ""
+    try:
+        (checked,) = bench.judge.apply(sanitize, bench.problem, as_candidate(revision), bench.settings, ["memcheck"])
+    except (NotMeasuredError, FailureError) as error:
+        return f"Its line was not found: {error}"
+    return str(checked) if checked.findings else ""
+
+
+def _profile(
+    bench: Workbench, revision: Revision, verdict: Verdict, depth: Depth, torch_compile: bool = False
+) -> Profile:
+    candidate = as_candidate(revision)
+    return bench.judge.apply(
+        profile, bench.problem, candidate, bench.settings, verdict=verdict, depth=depth, torch_compile=torch_compile
+    )
+
+
+@contextlib.contextmanager
+def _as_call_error() -> Iterator[None]:
+    try:
+        yield
+    except NotMeasuredError as error:
+        raise CallError(f"Not available: {error}.") from None
+    except FailureError as failure:
+        raise CallError(f"{failure.status}: {failure.message}") from None
+
+
+TOOLS = (
+    Tool(get_gpu_specs),
+    Tool(static_check),
+    Tool(profile_kernel),
+    Tool(disassemble_kernel, default=False),
+    Tool(sanitize_kernel, default=False),
+    Tool(ert_roofline, default=False),
+)

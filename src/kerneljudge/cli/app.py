@@ -6,7 +6,21 @@ import traceback
 
 import typer
 
-from kerneljudge.cli import build, cache, demo, doctor, evaluate, mcp, problems, regrade, report, run, scores, sweep
+from kerneljudge.cli import (
+    build,
+    cache,
+    demo,
+    doctor,
+    evaluate,
+    mcp,
+    problems,
+    profile,
+    regrade,
+    report,
+    run,
+    scores,
+    sweep,
+)
 from kerneljudge.common.errors import UserError
 
 # The exit status of whatever is neither success nor a verdict against a candidate.
@@ -23,6 +37,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
 app.command()(build.build)
+app.command()(profile.profile)
 app.command()(run.run)
 app.command()(sweep.sweep)
 app.command()(scores.scores)

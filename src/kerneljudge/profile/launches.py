@@ -34,7 +34,11 @@ def fusion_ratio(candidate: Launches, reference: Launches) -> float | None:
 
 
 def memory_ratio(candidate: Launches, reference: Launches) -> float | None:
-    return candidate.peak_bytes / reference.peak_bytes if candidate.peak_bytes is not None and reference.peak_bytes else None
+    return (
+        candidate.peak_bytes / reference.peak_bytes
+        if candidate.peak_bytes is not None and reference.peak_bytes
+        else None
+    )
 
 
 def _groups(launches: Sequence[Launch], total_us: float) -> tuple[LaunchGroup, ...]:

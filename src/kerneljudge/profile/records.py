@@ -77,7 +77,7 @@ class LaunchGroup(Record):
 
 
 class Kernel(Counters, LaunchGroup):
-    """The counters are those of the group's longest launch: ratios are never added."""
+    """The counters are those of one typical launch of the group: ratios are never added."""
 
     bound: Bound | None = None
 
@@ -99,6 +99,14 @@ class Ceilings(Record):
     # Dense, by type: fp64, fp32, and on tensor cores fp64_tensor, tf32, fp16, bf16, fp8.
     flops_per_s: dict[str, float]
     source: Literal["rated", "measured"]
+
+
+class Work(Record):
+    """What one call of the reference cannot do without."""
+
+    # By the unit that does them, named as in Ceilings.
+    flops: dict[str, int]
+    compulsory_bytes: int
 
 
 class SpeedOfLight(Record):
@@ -165,3 +173,13 @@ class Profile(Record):
     baselines: tuple[Baseline, ...] = ()
     # For each measure that is missing, the reason and how to get it. "counters" stands for those of `kernels`.
     unmeasured: dict[str, str] = {}
+
+
+class Unprofiled(Record):
+    """What `profile --json` prints for a candidate that does not run."""
+
+    candidate: str
+    status: str
+    message: str
+    bound: None = None
+    kernels: tuple[Kernel, ...] = ()

@@ -1,0 +1,77 @@
+"""The supervisor's hold on a runner under Nsight Compute or compute-sanitizer."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kerneljudge.judge.judge import Judge
+from kerneljudge.judge.pool import start_device
+from kerneljudge.profile import hosted
+from kerneljudge.profile.missing import NotMeasuredError
+from kerneljudge.workers import sandbox
+from kerneljudge.workers.channel import ChannelError
+from kerneljudge.workers.forkserver import Job, Worker
+
+LOG = "tool.log"
+_START_TIMEOUT_S, _END_TIMEOUT_S = 180, 30
+_LOG_BYTES = 1 << 20
+# Otherwise they may use TCP, which the sandbox refuses.
+_LOCAL_SOCKETS = {f"NV_COMPUTE_{tool}_LOCAL_CONNECTION_OVERRIDE": "uds" for tool in ("PROFILER", "SANITIZER")}
+
+
+@dataclass(frozen=True)
+class Hosted:
+    worker: Worker
+    # The tool's working folder. It goes when the worker is closed.
+    folder: Path
+
+    def finish(self) -> None:
+        """Let the runner end, and wait until the tool has written its results."""
+        self.worker.channel.close()
+        self.worker.thaw()
+        if self.worker.wait(_END_TIMEOUT_S) is None:
+            self.worker.kill()
+
+    def log(self) -> str:
+        with contextlib.suppress(FileNotFoundError), (self.folder / LOG).open(errors="replace") as log:
+            return log.read(_LOG_BYTES)
+        return ""
+
+
+def start(
+    judge: Judge, tool: Sequence[str | Path], readable: Sequence[Path], environment: Mapping[str, str] = {}
+) -> Hosted:
+    """Returns once the runner has imported torch and started its device, which takes seconds."""
+    readable = [*judge.runner_folders(), *readable]
+    worker = judge.commands.spawn(
+        Job(
+            f"{hosted.__name__}:become_tool",
+            readable=readable,
+            environment={"CUDA_VISIBLE_DEVICES": judge.device.uuid or "", **_LOCAL_SOCKETS, **environment},
+            gpu=judge.device.kind == "cuda",
+            hosts_runner=True,
+        )
+    )
+    argv = [*map(str, tool), "--log-file", LOG, "--target-processes", "application-only", *hosted.TARGET]
+    confinement = {
+        "sandbox": judge.commands.sandbox,
+        "readable": [*sandbox.always_readable(), *map(str, readable)],
+        "devices": sandbox.gpu_files(),
+    }
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(worker.close)
+        worker.wait_until_started()
+        started = None
+        try:
+            started = Hosted(worker, Path(worker.channel.receive()["folder"]))
+            worker.channel.send({"argv": argv})
+            worker.channel.send(confinement)
+            worker.channel.receive(timeout_s=_START_TIMEOUT_S)
+        except (ChannelError, TimeoutError):
+            end = worker.wait(1) or worker.kill()
+            said = f"{worker.output(last_bytes=300)} {started.log()[-300:] if started else ''}"
+            raise NotMeasuredError(f"{Path(tool[0]).name} {end} as it started: {' '.join(said.split())}") from None
+        on_failure.pop_all()
+    start_device(worker, judge.device)
+    return started

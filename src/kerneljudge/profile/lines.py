@@ -1,0 +1,47 @@
+"""From a line that a tool names to a line of the candidate's own files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from kerneljudge.build.diagnostics import candidate_line
+from kerneljudge.build.records import Build, BuildRequest
+from kerneljudge.build.symbols import kernel_base_name
+from kerneljudge.judge.candidate import Candidate
+
+OWN_FILE = "candidate.py"
+_TEXT_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Sources:
+    candidate: Candidate
+    requests: Sequence[BuildRequest] = ()
+    builds: Sequence[Build] = ()
+
+    def place(self, kernel: str, file: str, line: int) -> Place | None:
+        """None for a line of a library's header."""
+        name, source = PurePosixPath(file).name, self.candidate.source
+        for own, text in {OWN_FILE: source, **self.candidate.files}.items():
+            if PurePosixPath(own).name == name:
+                return _at(own, text, line)
+        # Every inline extension has a cuda.cu, so the one that holds the kernel comes first.
+        built = zip(self.requests, self.builds, strict=True)
+        for request, _ in sorted(built, key=lambda pair: kernel_base_name(kernel) not in pair[1].kernels):
+            for written in request.files:
+                if PurePosixPath(written).name == name:
+                    found = candidate_line(request, source, written, line)
+                    return _at(OWN_FILE, source, found) if found else _at(written, request.files[written], line)
+        return None
+
+
+def _at(file: str, text: str, line: int) -> Place | None:
+    lines = text.split("\n")
+    return Place(file, line, lines[line - 1].strip()[:_TEXT_CHARACTERS]) if 0 < line <= len(lines) else None

@@ -1,0 +1,128 @@
+"""One candidate's profile, from its parts."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.judge import DEFAULT_SETTINGS, Judge
+from kerneljudge.judge.settings import Settings
+from kerneljudge.judge.verdict import Verdict
+from kerneljudge.problems.problem import Problem
+from kerneljudge.profile import ncu
+from kerneljudge.profile.bounds import call_bound, kernel_bound
+from kerneljudge.profile.hints import Circumstances, rank_hints
+from kerneljudge.profile.launches import fusion_ratio, memory_ratio, summarise
+from kerneljudge.profile.light import device_ceilings, problem_work, speed_of_light
+from kerneljudge.profile.missing import noting
+from kerneljudge.profile.records import Baseline, Counters, Kernel, Launches, Profile
+from kerneljudge.profile.sides import TORCH_MODES, Side, compiled_us, measure_side, reference_side
+from kerneljudge.profile.specs import gpu_specs
+from kerneljudge.profile.subject import Subject
+
+# "light" runs no candidate: it has what a verdict gives, and the speed of light.
+Depth = Literal["light", "full"]
+
+
+def profile(
+    judge: Judge,
+    problem: Problem | str | Path,
+    candidate: Candidate | str | Path,
+    settings: Settings = DEFAULT_SETTINGS,
+    *,
+    verdict: Verdict | None = None,
+    depth: Depth = "full",
+    torch_compile: bool = False,
+) -> Profile:
+    """It does not check outputs. What `verdict` has measured is not measured again.
+
+    Raises FailureError if the candidate has no trace in `verdict` and does not run, or if the problem fails.
+    """
+    start, subject = time.monotonic(), Subject(judge, Problem.of(problem), Candidate.of(candidate), settings)
+    missing: dict[str, str] = {}
+    mine, theirs = _sides(subject, verdict, depth, missing)
+    launches, reference_launches = (side.trace and summarise(side.trace) for side in (mine, theirs))
+    found: dict[str, Any] = {}
+    if launches and reference_launches:
+        found["fusion_ratio"] = fusion_ratio(launches, reference_launches)
+        found["memory_ratio"] = memory_ratio(launches, reference_launches)
+    work = sm_count = None
+    with noting(missing, "speed_of_light"):
+        sm_count = gpu_specs(judge).sm_count if judge.device.kind == "cuda" else None
+        work, found["ceilings"] = problem_work(subject), device_ceilings(judge)
+        found["speed_of_light"] = speed_of_light(work, found["ceilings"], mine.median_us) if mine.median_us else None
+    counters: dict[str, Counters] = {}
+    if depth == "full" and mine.trace:
+        with noting(missing, "counters"):
+            counters = ncu.measure_counters(subject, mine.trace)
+    measured = Profile(
+        problem=subject.problem.name,
+        candidate=subject.candidate.name,
+        device=judge.device,
+        call_us=mine.median_us,
+        kernels=with_counters(launches, counters) if launches else (),
+        candidate_launches=launches,
+        reference_launches=reference_launches,
+        candidate_energy=mine.energy,
+        reference_energy=theirs.energy,
+        baselines=_baselines(subject, mine, theirs, torch_compile, missing),
+        wall_s=round(time.monotonic() - start, 3),
+        unmeasured=missing,
+        **found,
+    )
+    return diagnose(measured, Circumstances(sm_count, work))
+
+
+def with_counters(launches: Launches, counters: Mapping[str, Counters]) -> tuple[Kernel, ...]:
+    kernels = (Kernel(**dict(group), **dict(counters.get(group.full_name, ()))) for group in launches.kernels)
+    return tuple(kernel.model_copy(update={"bound": kernel_bound(kernel)}) for kernel in kernels)
+
+
+def diagnose(measured: Profile, given: Circumstances) -> Profile:
+    bound, reason = call_bound(measured) or (None, None)
+    measured = measured.model_copy(update={"bound": bound, "bound_reason": reason})
+    missing = dict(measured.unmeasured)
+    if bound is None:
+        missing["bound"] = "far from the speed of light, only counters tell the cause"
+    if "counters" not in missing and (bare := [kernel for kernel in measured.kernels if kernel.bound is None]):
+        missing["counters"] = f"for {len(bare)} of the kernels, as at most {ncu.MOST_LAUNCHES} launches are replayed"
+    if measured.memory_ratio is None:
+        missing["memory_ratio"] = "it needs both sides' peak memory on a GPU, and a reference that allocates"
+    return measured.model_copy(update={"hints": rank_hints(measured, given), "unmeasured": missing})
+
+
+def _sides(subject: Subject, verdict: Verdict | None, depth: Depth, missing: dict[str, str]) -> tuple[Side, Side]:
+    mine = theirs = Side()
+    if verdict and (timing := verdict.timing):
+        mine = Side(median_us=timing.candidate.median_us, trace=verdict.candidate_trace)
+        theirs = Side(median_us=timing.reference.median_us, trace=verdict.reference_trace)
+    if depth == "light":
+        missing |= dict.fromkeys(("counters", "energy"), "a light profile leaves this out")
+        if mine.median_us is None:
+            missing |= dict.fromkeys(("call_us", "speed_of_light"), "a light profile needs a timed verdict")
+        return mine, theirs
+    ncu.keep_one_ready(subject.judge)
+    if mine.trace is None:
+        mine = measure_side(subject, mine)
+    else:
+        with noting(missing, "energy"):
+            mine = measure_side(subject, mine)
+    with noting(missing, "reference_energy" if theirs.trace else "reference"):
+        theirs = reference_side(subject).model_copy(update={name: value for name, value in theirs if value})
+    missing |= theirs.unmeasured | mine.unmeasured
+    return mine, theirs
+
+
+def _baselines(
+    subject: Subject, mine: Side, theirs: Side, torch_compile: bool, missing: dict[str, str]
+) -> list[Baseline]:
+    times_us = {"eager": theirs.median_us}
+    for mode in TORCH_MODES if torch_compile else ():
+        with noting(missing, f"baselines.{mode}"):
+            times_us[mode] = compiled_us(subject, mode)
+    return [
+        Baseline.model_validate({"mode": mode, "median_us": time_us, "speedup": time_us / mine.median_us})
+        for mode, time_us in times_us.items()
+        if time_us and mine.median_us
+    ]
