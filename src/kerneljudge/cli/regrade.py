@@ -40,6 +40,7 @@ def regrade(
     """
     import sys
     from collections import Counter
+    from contextlib import redirect_stdout
 
     from kerneljudge.agent.folder import locked
     from kerneljudge.cli.terminal import Results, printable
@@ -52,19 +53,23 @@ def regrade(
     regrading.check_apart(folder, out)
     given = {"precision": precision, "allow_pytorch_only": allow_pytorch_only, "seed": seed}
     overrides = {"rules": rules, "timeout_s": timeout} | {key: own for key, own in given.items() if own is not None}
-    changes = []
+    changes, for_people = [], sys.stderr if json else sys.stdout
     with (
         locked(out),
+        # Ray reports a lost node on standard output.
+        redirect_stdout(for_people),
         Judges(device, ray_address=ray_address, sandbox=not no_sandbox) as judge,
         Results("Judging", len(originals)) as results,
     ):
         for change in regrading.regrade(originals, overrides, judge, out):
             changes.append(change)
-            results.print(change.model_dump_json() if json else printable(str(change)))
+            results.print(printable(str(change)))
+    if json:
+        print(*(change.model_dump_json() for change in changes), sep="\n")
     moves = Counter(f"{one.before.status} -> {one.after.status}" for one in changes if one.before and one.changed)
     lines = [f"\n{moves.total():,} of {len(changes):,} verdicts changed on {judge.device.name}, under {rules} rules."]
     lines += [f"  {count:,} {move}" for move, count in moves.most_common()]
     if left := Counter(str(run.status) for run in skipped):
         lines.append(f"Left out, without a result: {', '.join(f'{n:,} {status}' for status, n in left.items())}.")
-    print(printable("\n".join([*lines, f"Results: {out}"])), file=sys.stderr if json else sys.stdout)
+    print(printable("\n".join([*lines, f"Results: {out}"])), file=for_people)
     raise typer.Exit(options.exit_code(change.after.status for change in changes))

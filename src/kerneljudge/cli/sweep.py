@@ -33,7 +33,9 @@ def sweep(
       api_kind = "openai_chat"
       base_url = "http://127.0.0.1:8000/v1"
     """
+    import sys
     from collections import Counter
+    from contextlib import redirect_stdout
     from json import dumps
 
     from kerneljudge.agent.folder import locked
@@ -52,7 +54,8 @@ def sweep(
         print(dumps(facts | {"dir": str(plan.folder)}) if json else printable("\n".join(lines)))
         return
     with locked(plan.folder):
-        with Progress(printable) as progress:
+        # Ray reports a lost node on standard output.
+        with redirect_stdout(sys.stderr), Progress(printable) as progress:
             outcome = run_sweep(plan, progress, sandbox=not no_sandbox)
         page = str(write_report(plan.folder)) if plan.config.report.enabled else None
     statuses = Counter(str(run.status) for run in outcome.runs)

@@ -1,6 +1,7 @@
 """A judge for each GPU of a Ray cluster. Only problems, kernels and verdicts travel."""
 
 import contextlib
+import copyreg
 import logging
 import socket
 import threading
@@ -16,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kerneljudge.cluster.roster import MemberLostError, Roster, most_usual
 from kerneljudge.common.errors import UserError
+from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.judge import Judge
 from kerneljudge.workers.devices import Device, DeviceKind
 
@@ -28,6 +30,11 @@ _CONNECT_TIMEOUT_S = 10.0
 # How long the first call waits for all seats, and for any. Seats that come later still join.
 _START_ALL_S, _START_ANY_S = 30.0, 300.0
 _CALLS_PER_ACTOR = 256
+_ID_CHARS = 8
+
+_log = logging.getLogger(__name__)
+# Exceptions travel pickled, and this one can't be made again from its `args`.
+copyreg.pickle(FailureError, lambda error: (FailureError, (error.status, error.message), vars(error)))
 
 
 class _Actor:
@@ -49,8 +56,10 @@ class _RemoteJudge:
     capacity: int
 
     def __init__(self, node: str, kind: DeviceKind, sandbox: bool) -> None:
-        self.actor: Any = (
-            ray.remote(_Actor)
+        self.node = node[:_ID_CHARS]
+        self._first_loss = threading.Lock()
+        self.actor = (
+            cast(Any, ray.remote(_Actor))
             .options(
                 num_cpus=0,
                 num_gpus=int(kind == "cuda"),
@@ -68,7 +77,17 @@ class _RemoteJudge:
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
+            self.note_loss()
             raise MemberLostError from error
+
+    def note_loss(self) -> None:
+        if self._first_loss.acquire(blocking=False):
+            _log.warning("Lost a judge on node %s. Its calls are repeated.", self.node)
+
+    def stop(self) -> None:
+        # The calls that this ends are no news.
+        self._first_loss.acquire(blocking=False)
+        ray.kill(self.actor)
 
 
 class RayNodes:
@@ -90,7 +109,7 @@ class RayNodes:
             if not ray.is_initialized():
                 _connect(self._address)
                 stack.callback(ray.shutdown)
-            stack.callback(lambda: [ray.kill(judge.actor) for judge in self._seated.values()])
+            stack.callback(self._stop_judges)
             has_gpus = any(offer.get("GPU") for offer in _offers().values())
             self._kind = self._kind or ("cuda" if has_gpus else "cpu")
             self._wait_for_judges()
@@ -103,6 +122,10 @@ class RayNodes:
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
+
+    def _stop_judges(self) -> None:
+        for seat in list(self._seated):
+            self._dismiss(seat)
 
     def _wait_for_judges(self) -> None:
         began = time.monotonic()
@@ -137,6 +160,7 @@ class RayNodes:
         members = self._roster.members
         for seat, judge in list(self._seated.items()):
             if seat not in seats or not (judge.starting or judge in members):
+                judge.note_loss()
                 self._dismiss(seat)
         for seat in seats:
             if seat not in self._seated and seat not in self._refused:
@@ -164,10 +188,10 @@ class RayNodes:
     def _dismiss(self, seat: Seat, lasting_cause: str | None = None) -> None:
         judge = self._seated.pop(seat)
         self._roster.remove(judge)
-        ray.kill(judge.actor)
+        judge.stop()
         if lasting_cause:
             self._refused[seat] = lasting_cause
-            logging.getLogger(__name__).warning("Node %s does not judge: %s", seat[0][:8], lasting_cause)
+            _log.warning("Node %s does not judge: %s", judge.node, lasting_cause)
 
 
 def _offers() -> dict[str, dict[str, float]]:

@@ -15,6 +15,7 @@ from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S, Precision, Rules
+from kerneljudge.profile.profiler import Depth
 from kerneljudge.workers.devices import DeviceKind
 
 LIMIT_BYTES = 1_000_000
@@ -60,6 +61,7 @@ class RunSection(_Section):
     seed: int | None = Field(default=None, ge=0)
     tools: str | tuple[str, ...] = "default"
     prompts: str | None = None
+    profile: Depth = "light"
     # PopcornBench's way to name problems.
     dataset_src: Literal["local", "huggingface"] | None = None
     levels: Ids = ()

@@ -9,7 +9,6 @@ from pydantic import JsonValue
 from kerneljudge.agent.models import SCRIPTED, Api, ModelSpec
 from kerneljudge.agent.prompts import read_templates
 from kerneljudge.agent.task import Task, choose_backend
-from kerneljudge.agent.toolbox import tool_set
 from kerneljudge.agent.trajectory import Budget
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
@@ -44,7 +43,6 @@ class Plan:
         """Paths in a config are relative to its folder. `device` overrides the config's."""
         config, unused = read_config(path)
         base, run, agent = path.resolve().parent, config.run, config.agent
-        tool_set(run.tools)
         problems, absent = select_problems(run, base)
         if (runs := len(problems) * len(config.models) * run.samples) > MOST_RUNS:
             raise UserError(f"{path} asks for {runs:,} runs, and the limit is {MOST_RUNS:,}")
@@ -53,6 +51,7 @@ class Plan:
             settings=Settings(**run.model_dump(include=set(Settings.model_fields))),
             backend=run.backend,
             tools=run.tools,
+            profile_depth=run.profile,
             budget=Budget(
                 turns=agent.max_turns,
                 calls=agent.max_tool_calls,
@@ -82,11 +81,10 @@ class Plan:
                 **run.model_dump(include={"rules", "precision", "allow_pytorch_only"}),
             ),
             settings={
-                **run.model_dump(include={"timeout_s", "seed"}),
+                **run.model_dump(mode="json", include={"timeout_s", "seed", "tools"}),
                 **self.config.agent.model_dump(
                     include={"max_tool_calls", "max_tokens", "max_time_s", "history_tokens"}
                 ),
-                "tools": [tool.name for tool in tool_set(task.tools)],
                 "prompts": {name: digest(text) for name, text in task.templates.items()},
             },
             models=tuple(_listed(name, spec) for name, spec in self.specs.items()),

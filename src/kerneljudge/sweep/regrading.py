@@ -4,15 +4,18 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kerneljudge.agent.device_tools import final_profile
 from kerneljudge.agent.trajectory import TRAJECTORY_FILE, Trajectory
-from kerneljudge.agent.workbench import as_candidate
+from kerneljudge.agent.workbench import Workbench
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import write_atomically
 from kerneljudge.common.records import Record
+from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.judge import Judge
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import Status
@@ -128,13 +131,14 @@ def _kept(path: Path, old: Trajectory, settings: Settings, judge: Judge) -> Traj
 def _judged_again(old: Trajectory, settings: Settings, judge: Judge) -> Trajectory:
     changes: dict[str, Any] = {"settings": settings, "device": judge.device, "profile": None}
     if final := old.final:
-        verdict = judge.evaluate(old.problem, as_candidate(final), settings)
+        bench = Workbench(judge, old.problem, settings, list(old.revisions))
+        verdict = bench.evaluate(final)
         if verdict.status is Status.JUDGE_ERROR:
-            verdict = judge.evaluate(old.problem, as_candidate(final), settings)
-        verdict = verdict.model_copy(update={"notes": (*verdict.notes, _NOTE)})
-        revisions = (one.model_copy(update={"verdict": verdict}) if one is final else one for one in old.revisions)
-        changes |= {"verdict": verdict, "status": verdict.status, "message": verdict.message}
-        changes["revisions"] = tuple(revisions)
+            verdict = bench.evaluate(final)
+        changes |= {"status": verdict.status, "message": verdict.message, "revisions": tuple(bench.revisions)}
+        changes["verdict"] = verdict.model_copy(update={"notes": (*verdict.notes, _NOTE)}) if old.turns else verdict
+        with suppress(FailureError):
+            changes["profile"] = final_profile(bench, final, "light")
     changes["finished_at"] = None if changes.get("status") == Status.JUDGE_ERROR else datetime.now(UTC)
     return old.model_copy(update=changes)
 

@@ -1,6 +1,7 @@
 """Scores of models. Every problem weighs the same, whatever its number of samples."""
 
 import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
@@ -95,8 +96,13 @@ def by_conditions(runs: Iterable[RunSummary]) -> dict[Conditions, list[RunSummar
     return dict(sorted(groups.items(), key=lambda item: str(item[0])))
 
 
+def fast_p_curve(runs: Iterable[RunSummary], ps: Iterable[float]) -> list[Estimate | None]:
+    problems = [_speedups(samples) for samples in _by_problem(runs).values()]
+    return [mean([_share_faster(speedups, p) for speedups in problems]) for p in ps]
+
+
 def fast_p(runs: Iterable[RunSummary], p: float) -> Estimate | None:
-    return mean([_share_faster(samples, p) for samples in _by_problem(runs).values()])
+    return fast_p_curve(runs, [p])[0]
 
 
 def _board(conditions: Conditions, runs: list[RunSummary], compare: bool) -> Board:
@@ -118,6 +124,7 @@ def _rank(total: Score) -> tuple[float, float, str]:
 
 def _score(runs: list[RunSummary], level: str) -> Score:
     problems = list(_by_problem(runs).values())
+    speedups = [_speedups(samples) for samples in problems]
     statuses = Counter(str(run.status) for samples in problems for run in samples)
     counts = [(len(samples), sum(run.status == Status.CORRECT for run in samples)) for samples in problems]
     most = max((samples for samples, _ in counts), default=0)
@@ -134,7 +141,7 @@ def _score(runs: list[RunSummary], level: str) -> Score:
         correct=statuses[Status.CORRECT],
         statuses=dict(sorted(statuses.items())),
         apart=dict(sorted(Counter(str(run.status) for run in runs if not run.scored).items())),
-        fast_p=_means({p: [_share_faster(samples, float(p)) for samples in problems] for p in THRESHOLDS}),
+        fast_p=_means({p: [_share_faster(own, float(p)) for own in speedups] for p in THRESHOLDS}),
         geomean_speedup=geometric_mean([log for log in map(_log_speedup, problems) if log is not None]),
         speed_of_light_pct=mean([fmean(shares) for shares in shares_of_light if shares]),
         pass_at_k=_means({k: [pass_at(k, *n) for n in counts if n[0] >= k] for k in sorted({*_USUAL_K, most} - {0})}),
@@ -147,6 +154,7 @@ def _score(runs: list[RunSummary], level: str) -> Score:
 def _compare(first: list[RunSummary], second: list[RunSummary]) -> Comparison:
     others = _by_problem(second)
     pairs = [(samples, others[problem]) for problem, samples in _by_problem(first).items() if problem in others]
+    speedups = [(_speedups(one), _speedups(other)) for one, other in pairs]
     logs = [(_log_speedup(one), _log_speedup(other)) for one, other in pairs]
     ratios = [one - other for one, other in logs if one is not None and other is not None]
     return Comparison(
@@ -154,16 +162,20 @@ def _compare(first: list[RunSummary], second: list[RunSummary]) -> Comparison:
         second=second[0].model,
         problems=len(pairs),
         fast_p_difference=_means(
-            {p: [_share_faster(a, float(p)) - _share_faster(b, float(p)) for a, b in pairs] for p in THRESHOLDS}
+            {p: [_share_faster(a, float(p)) - _share_faster(b, float(p)) for a, b in speedups] for p in THRESHOLDS}
         ),
         solved_by_both=len(ratios),
         speedup_ratio=geometric_mean(ratios),
     )
 
 
-def _share_faster(samples: list[RunSummary], p: float) -> float:
-    """A correct run that was not timed counts at 0 only."""
-    return sum(run.status == Status.CORRECT and (p == 0 or (run.speedup or 0) > p) for run in samples) / len(samples)
+def _speedups(samples: list[RunSummary]) -> list[float]:
+    """In order, with 0 for a failure. A correct run that was not timed is just above that."""
+    return sorted(run.speedup or (math.ulp(0) if run.status == Status.CORRECT else 0) for run in samples)
+
+
+def _share_faster(speedups: list[float], p: float) -> float:
+    return (len(speedups) - bisect_right(speedups, p)) / len(speedups)
 
 
 def _log_speedup(samples: list[RunSummary]) -> float | None:

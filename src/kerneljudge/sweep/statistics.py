@@ -23,7 +23,9 @@ def mean(values: Sequence[float]) -> Estimate | None:
     if len(values) < 2:
         return Estimate(value=values[0], ci95=None) if values else None
     # Sorted, so that the order in which runs were found does not move the interval.
-    low, high = np.percentile(_draws(len(values)) @ np.sort(values) / len(values), [2.5, 97.5])
+    # Not `@`, whose threads take far longer than the product on a busy machine.
+    sums = np.einsum("ij,j->i", _draws(len(values)), np.sort(values))
+    low, high = np.percentile(sums / len(values), [2.5, 97.5])
     return Estimate(value=math.fsum(values) / len(values), ci95=(low, high))
 
 

@@ -13,6 +13,7 @@ SummaryStatus = RunStatus | Literal["waiting", "damaged"]
 
 UNKNOWN_DEVICE = "unknown"
 MESSAGE_CHARS = 300
+_SCORED = frozenset({Status.CORRECT, "no_kernel", *(status for status in Status if status.blames_candidate)})
 
 
 class Place(Record):
@@ -94,9 +95,7 @@ class RunSummary(Place):
     @property
     def scored(self) -> bool:
         """Whether the status is the model's own result. The others are counted apart."""
-        if isinstance(self.status, Status):
-            return self.status is Status.CORRECT or self.status.blames_candidate
-        return self.status == "no_kernel"
+        return self.status in _SCORED
 
     @property
     def finished(self) -> bool:

@@ -81,17 +81,15 @@ def rehearse(plan: Plan) -> tuple[Standing, list[str]]:
 
 
 def describe(plan: Plan, standing: Standing, devices: list[Device]) -> list[str]:
-    manifest, config = standing.manifest, plan.config
+    manifest, config, tools = standing.manifest, plan.config, plan.config.run.tools
     levels = Counter(f"on level {level}" if level else "without a level" for level, _ in plan.tasks)
-    tools = manifest.settings["tools"]
-    assert isinstance(tools, list)
     lines = [
         f"{len(plan.specs)} model(s) x {len(plan.tasks):,} problem(s) x {config.run.samples:,} sample(s) = "
         f"{len(standing.runs):,} runs, {len(standing.pending):,} still to make, in {plan.folder}",
         f"Models: {', '.join(plan.specs)}",
         f"Problems: {', '.join(f'{count:,} {level}' for level, count in levels.items())}",
         f"Conditions: {manifest.conditions}",
-        f"Tools: {', '.join(map(str, tools)) or 'none'}",
+        f"Tools: {tools if isinstance(tools, str) else ', '.join(tools)}",
     ]
     if address := config.parallelism.ray_address:
         lines.append(f"Judges: {len(devices) or 'those'} on the Ray cluster at {address}")

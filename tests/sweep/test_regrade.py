@@ -1,0 +1,82 @@
+import json
+
+import pytest
+
+from kerneljudge.common.errors import UserError
+
+PASSED = {"compiled": True, "correctness": True, "runtime": 1.0}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def regrade(cli, *words):
+    return [json.loads(line) for line in cli("regrade", *words, "--device", "cpu", "--json").stdout.splitlines()]
+
+
+def moves(changes):
+    return [(one["before"] and one["before"]["status"], one["after"]["status"], one["changed"]) for one in changes]
+
+
+@pytest.fixture
+def kernelbench_run(tmp_path, sources):
+    (level := tmp_path / "checkout/KernelBench/level1").mkdir(parents=True)
+    (run := tmp_path / "checkout/runs/theirs").mkdir(parents=True)
+    for name in ("1_A", "2_B"):
+        (level / f"{name}.py").write_text(sources["problem"])
+    (run / "level_1_problem_1_sample_0_kernel.py").write_text(sources["right"])
+    (run / "level_1_problem_1_sample_1_kernel.py").write_text(sources["wrong"])
+    results = {"1": [PASSED | {"sample_id": 0}, PASSED | {"sample_id": 1}], "2": {"metadata": {"error": "not found"}}}
+    (run / "eval_results.json").write_text(json.dumps(results))
+    return run
+
+
+def test_a_kernelbench_folder_is_judged_again_and_left_alone(cli, kernelbench_run, tmp_path):
+    before, out = contents(kernelbench_run), tmp_path / "out"
+    changes = regrade(cli, kernelbench_run, "--out", out, "--allow-pytorch-only")
+    assert moves(changes) == [
+        ("correct", "correct", False),
+        ("correct", "incorrect", True),
+        ("no_kernel", "no_kernel", False),
+    ]
+    assert contents(kernelbench_run) == before
+
+    results = json.loads((out / "eval_results.json").read_text())
+    assert {key: [entry["correctness"] for entry in results[key]] for key in results} == {
+        "1": [True, False],
+        "2": [False],
+    }
+    stored = json.loads((out / "theirs/level1/1_A/0/trajectory.json").read_text())
+    assert results["1"][0]["runtime"] == pytest.approx(stored["verdict"]["timing"]["candidate"]["mean_us"] / 1000)
+    (row,) = json.loads(cli("scores", out, "--json").stdout)["boards"][0]["scores"]
+    assert (row["model"], row["fast_p"]["0"]["value"]) == ("theirs", 0.25)
+
+    assert regrade(cli, kernelbench_run, "--out", out, "--allow-pytorch-only") == changes
+    shown = cli("regrade", kernelbench_run, "--out", out, "--allow-pytorch-only", "--device", "cpu").stdout
+    assert "sample 1: correct -> incorrect\n  Now: " in shown
+    assert "1 of 3 verdicts changed" in shown
+    with pytest.raises(UserError, match="differs in its settings"):
+        regrade(cli, kernelbench_run, "--out", out, "--rules", "kernelbench")
+
+
+def test_what_would_lose_files_or_lacks_problems_is_refused(cli, kernelbench_run, tmp_path):
+    with pytest.raises(UserError, match="must lie outside"):
+        regrade(cli, kernelbench_run, "--out", kernelbench_run / "new")
+    with pytest.raises(UserError, match="no regrade wrote"):
+        regrade(cli, kernelbench_run, "--out", tmp_path / "checkout/KernelBench")
+    with pytest.raises(UserError, match="Give --suite"):
+        regrade(cli, kernelbench_run.rename(tmp_path / "moved"))
+    with pytest.raises(UserError, match="holds no finished run"):
+        regrade(cli, tmp_path / "checkout")
+
+
+def test_popcornbench_runs_and_then_our_own_are_judged_again(cli, write_popcorn_run, tmp_path):
+    write_popcorn_run(1)
+    write_popcorn_run(2, outcome="in_progress", final_result=None, finished_at=None)
+    (strict,) = changes = regrade(cli, tmp_path / "popcorn")
+    assert moves(changes) == [("correct", "rejected", True)]
+    assert (strict["level"], strict["before"]["speedup"]) == ("1/popcorn", pytest.approx(1.5))
+    assert moves(regrade(cli, tmp_path / "popcorn-regraded", "--rules", "kernelbench")) == [
+        ("rejected", "correct", True)
+    ]
