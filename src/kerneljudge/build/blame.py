@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from kerneljudge.build.errors import IN_HEADER, Error, Rejected, Unsupported, source_line
 from kerneljudge.build.header_index import HeaderIndex, Level
 from kerneljudge.build.lexer import Source
-from kerneljudge.build.split.units import DEVICE_SCOPES, Split, Unit
+from kerneljudge.build.split.units import DEVICE_LIBRARY, Split, Unit
 
 _LIBRARY_SCOPES = frozenset({"at", "c10", "torch", "thrust", "cuda", "py", "pybind11", "caffe2"})
 _UNKNOWN_ON_DEVICE = re.compile(r'identifier "(\w+)" is undefined|"?(\w+)"? is not a template|no member "(\w+)"')
@@ -56,7 +56,11 @@ class Blame:
 
         def is_doubtful(error: Error) -> bool:
             names = self._names_at(error)
-            if _LAXER_IN_NVCC.search(error.message) or names & (DEVICE_SCOPES | unit.left_out):
+            if (
+                _LAXER_IN_NVCC.search(error.message)
+                or names & unit.left_out
+                or any(map(DEVICE_LIBRARY.fullmatch, names))
+            ):
                 return True
             # The device unit has these lines too, and nvcc is the judge of its own words.
             if any(name.startswith("__") and name not in ("__FILE__", "__LINE__") for name in names):

@@ -56,6 +56,7 @@ _DEVICE_TORCH = {
 # These make the headers of native/shadow give way to the real ones.
 _SWITCHES = {
     "KERNELJUDGE_WHOLE_CONTEXT": _CONTEXT,
+    "KERNELJUDGE_WHOLE_GUARD": r"\w*CUDA\w*StreamGuard|CUDACachingAllocator",
     "KERNELJUDGE_WHOLE_CUDA_CONTEXT": (
         r"(?:cublas|cusparse|cusolver|CUBLAS|AT_CUDA_|TORCH_CU[A-Z]+_CHECK|getCurrentCUDA(?:Blas|Sparse|Solver))\w*"
         r"|get(?:Current)?DeviceProperties|cuda::(?:warp_size|is_available|getNumGPUs)"
@@ -102,6 +103,7 @@ def slim_prelude(torch: Path, names: Set[str], has: Has, *, extension: bool) -> 
     return [
         *(f"#define {switch}" for switch in _wanted(_SWITCHES, names)),
         *_includes(_STANDARD | _HOST_STANDARD | _HOST_TORCH, names, has),
+        *(["#include <ATen/core/IListRef.h>"] if any(_takes_lists(torch, name) for name in operators) else []),
         *(f"#include <ATen/ops/{name}.h>" for name in sorted(operators)),
         _types(torch),
         "namespace torch {\nusing Deleter = std::function<void(void*)>;",
@@ -116,6 +118,12 @@ def slim_prelude(torch: Path, names: Set[str], has: Has, *, extension: bool) -> 
 @functools.cache
 def _operators(torch: Path) -> frozenset[str]:
     return frozenset(re.findall(r"#include <ATen/ops/(\w+)\.h>", _read(torch / "include/ATen/Functions.h")))
+
+
+@functools.cache
+def _takes_lists(torch: Path, operator: str) -> bool:
+    """As `cat` does. The types of such lists are slow to compile, and the slim headers only declare them."""
+    return bool(re.search(r"ITensorListRef|c10::List<", _read(torch / f"include/ATen/ops/{operator}.h")))
 
 
 @functools.cache

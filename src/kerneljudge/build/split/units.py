@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kerneljudge.build.errors import Error, Rejected, Unsupported
@@ -10,7 +10,9 @@ from kerneljudge.build.lexer import LAUNCH, Source, Token, UnbalancedError
 from kerneljudge.build.split.host import Edit, HostEdits
 from kerneljudge.build.split.syntax import Declaration, Syntax
 
-DEVICE_SCOPES = frozenset({"nvcuda", "wmma", "cooperative_groups", "cub"})
+DEVICE_LIBRARY = re.compile(
+    r"nvcuda|wmma|cooperative_groups|cub|cuda::(?:barrier|pipeline\w*|device|ptx|thread_scope\w*|atomic\w*|memcpy_async)"
+)
 _PARTS_LIMIT = 1000
 _DEVICE_MARKS = frozenset({"__global__", "__device__", "__constant__", "__shared__"})
 _NEEDS_NVCC = re.compile(r"__managed__|__CUDACC_\w+__|__CUDA_ARCH_LIST__|(?:thrust|cutlass|cute)::.*|cub::Device.*")
@@ -57,12 +59,17 @@ class Split:
         self._marked = {each for each, uses in self._uses.items() if uses & _DEVICE_MARKS}
         self._check()
         unmarked = {each: uses for each, uses in self._uses.items() if each not in self._marked}
-        self._host_only = _spread(unmarked, lambda name: bool(_HOST_ONLY.fullmatch(name)))
+        self._host_only = _spread(unmarked, _HOST_ONLY)
         self._host_uses = {
             each: source.names([token for token in self._tokens(each) if token not in self._edits.emptied])
             for each in self._uses
         }
-        self._device_only = _spread(self._host_uses, DEVICE_SCOPES.__contains__)
+        self._device_only = _spread(self._host_uses, DEVICE_LIBRARY)
+        if any(not each.declares for each in self._device_only):
+            # After `using namespace cooperative_groups`, any device function's signature may name its types.
+            self._device_only |= {
+                each for each in self._marked if each.function and not self._uses[each] & {"__host__", "__global__"}
+            }
         if self._device_only & self._host_only:
             raise Unsupported("host code that names the device's own libraries")
 
@@ -195,9 +202,9 @@ class Split:
         return "".join([*pieces, text[done:]])
 
 
-def _spread(uses: Mapping[Declaration, set[str]], is_foreign: Callable[[str], bool]) -> set[Declaration]:
+def _spread(uses: Mapping[Declaration, set[str]], foreign: re.Pattern[str]) -> set[Declaration]:
     """The declarations that mention a foreign name, or a name that only such declarations declare."""
-    found = {each for each, names in uses.items() if any(map(is_foreign, names))}
+    found = {each for each, names in uses.items() if any(map(foreign.fullmatch, names))}
     while True:
         rest = [each for each in uses if each not in found]
         lost = set().union(*(each.declares for each in found)).difference(*(each.declares for each in rest))

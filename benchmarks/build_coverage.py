@@ -1,0 +1,231 @@
+"""How many real candidates build on the fast path, how fast, and whether plain PyTorch agrees.
+
+    python benchmarks/build_coverage.py FOLDER --half test --sample 200 --compare 8
+
+FOLDER holds candidates, at any depth. None of them is run: their `load_inline` calls are read from their syntax.
+"""
+
+import argparse
+import ast
+import hashlib
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kerneljudge.build import toolchain
+from kerneljudge.build.builder import Builder
+from kerneljudge.build.prefetch import static_requests
+from kerneljudge.build.records import BuildRequest
+from kerneljudge.common.errors import UserError
+from kerneljudge.workers.commands import Commands
+from kerneljudge.workers.devices import find_devices
+from kerneljudge.workers.forkserver import ServerStoppedError
+
+# Prints what became of a request, as JSON. The sources already hold what load_inline would add to them.
+LOAD = """
+import json, sys, time
+from pathlib import Path
+from torch.utils.cpp_extension import load_inline
+from kerneljudge.build.shim import import_library
+
+request, library, folder = json.load(sys.stdin)
+started = time.perf_counter()
+try:
+    if library:
+        module = import_library(request["name"], Path(library))
+    else:
+        module = load_inline(
+            request["name"], request["files"]["main.cpp"], request["files"].get("cuda.cu"), no_implicit_headers=True,
+            extra_cflags=request["cflags"], extra_cuda_cflags=request["cuda_cflags"], with_cuda=request["with_cuda"],
+            extra_ldflags=request["ldflags"], build_directory=folder,
+        )
+    outcome = "loads " + " ".join(name for name in dir(module) if not name.startswith("__"))
+except ImportError:
+    outcome = "does not load"
+except RuntimeError:
+    outcome = "compile_error"
+print(json.dumps([outcome, time.perf_counter() - started]))
+"""
+
+
+@dataclass
+class Row:
+    file: str
+    status: str
+    fallback_reason: str | None
+    wall_s: float
+    message: str
+    library: str | None
+
+
+def half_of(relative: Path) -> str:
+    return ("tune", "test")[hashlib.sha256(str(relative).encode()).digest()[0] % 2]
+
+
+def read_requests(folder: Path, half: str) -> tuple[list[tuple[str, BuildRequest, str]], Counter[str]]:
+    """Each distinct call once. A call that the tuning half also has is left out of the test half."""
+    found: dict[str, tuple[str, BuildRequest, str]] = {}
+    seen, left_out = set(), Counter[str]()
+    paths = sorted((path.relative_to(folder) for path in folder.rglob("*.py")), key=lambda p: (half_of(p) == "test", p))
+    for path in paths:
+        source, wanted = (folder / path).read_text(errors="replace"), half in ("all", half_of(path))
+        requests = static_requests(source)
+        if wanted and not requests:
+            left_out[why_none(source)] += 1
+        for request in requests:
+            key = request.model_dump_json()
+            if wanted and key in seen:
+                left_out["the same call as in another file"] += 1
+            elif wanted:
+                found[key] = (str(path), request, source)
+            seen.add(key)
+    return list(found.values()), left_out
+
+
+def why_none(source: str) -> str:
+    try:
+        ast.parse(source, "<prefetched>")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return "not Python"
+    return "arguments known only by running it" if "load_inline(" in source else "no load_inline"
+
+
+def load(request: BuildRequest, library: str | None, arch: str, timeout_s: float) -> tuple[str, float] | None:
+    """In a process of its own, without a sandbox: our library if one is given, else by plain `load_inline`."""
+    cuda, number = toolchain.find_cuda(), arch.removeprefix("sm_")
+    with tempfile.TemporaryDirectory() as folder:
+        # Plain PyTorch gets NVIDIA's pip packages too, or a minimal toolkit would fail it.
+        for found in (found for home in cuda.library_dirs for found in sorted(home.glob("lib*.so.*"))):
+            if not (link := Path(folder, found.name.partition(".so")[0] + ".so")).exists():
+                link.symlink_to(found)
+        environment = os.environ | {
+            "CUDA_HOME": str(cuda.home),
+            "CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, cuda.include_dirs if request.with_cuda else [folder])),
+            "LIBRARY_PATH": folder,
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "TORCH_CUDA_ARCH_LIST": f"{number[:-1]}.{number[-1]}+PTX",
+        }
+        # timeout(1) stops the compilers too.
+        argv = ["timeout", str(max(timeout_s, 0.1)), sys.executable, "-c", LOAD]
+        given = json.dumps([request.model_dump(), library, folder])
+        done = subprocess.run(argv, input=given, env=environment, capture_output=True, text=True)
+    return tuple(json.loads(done.stdout.splitlines()[-1])) if done.returncode == 0 else None
+
+
+def build_all(chosen: list[tuple[str, BuildRequest, str]], arch: str, jobs: int, budget_s: float) -> list[Row | None]:
+    """None for a build that was not started in time; one that was cut off has the status "unfinished"."""
+    with Commands() as commands:
+        builder, run = Builder(commands, arch=arch), uuid.uuid4().hex
+        builder.prepare(cuda=True)
+        deadline = time.monotonic() + budget_s
+        stop = threading.Timer(budget_s, builder.close)
+
+        def build(file: str, request: BuildRequest, source: str) -> Row | None:
+            if time.monotonic() > deadline:
+                return None
+            started = time.perf_counter()
+            try:
+                # A file that nothing includes makes the request new to the cache.
+                built = builder.build(request.model_copy(update={"files": request.files | {run: ""}}), source)
+            except ServerStoppedError:
+                return Row(file, "unfinished", None, time.perf_counter() - started, "", None)
+            library = built.library and str(built.library)
+            return Row(file, built.status, built.fallback_reason, built.wall_s, built.message, library)
+
+        stop.start()
+        try:
+            with ThreadPoolExecutor(jobs) as pool:
+                return list(pool.map(lambda each: build(*each), chosen))
+        finally:
+            stop.cancel()
+            builder.close()
+
+
+def report(rows: list[Row]) -> None:
+    for status, title in (("ok", "build"), ("compile_error", "have errors")):
+        group = [row for row in rows if row.status == status]
+        fast = sorted(row.wall_s for row in group if not row.fallback_reason)
+        stock = [row.wall_s for row in group if row.fallback_reason]
+        print(f"{len(group)} {title}" + (f", {len(fast) / len(group):.1%} of them on the fast path" if group else ""))
+        if fast:
+            print(f"  fast: median {statistics.median(fast):.2f} s, 90th percentile {fast[len(fast) * 9 // 10]:.2f} s")
+        if stock:
+            print(f"  stock: median {statistics.median(stock):.1f} s")
+        for reason, count in Counter(
+            re.sub(r"(['\"]).*\1", "...", r.fallback_reason or "") for r in group
+        ).most_common():
+            if reason:
+                print(f"    {count} x {reason[:150]}")
+    if cut := sorted(round(row.wall_s, 1) for row in rows if row.status == "unfinished"):
+        print(f"{len(cut)} were cut off by the time budget, after {cut} s; the long ones had left the fast path")
+
+
+def compare(pairs: list[tuple[BuildRequest, Row]], arch: str, jobs: int, budget_s: float) -> None:
+    deadline = time.monotonic() + budget_s
+
+    def both(request: BuildRequest, row: Row) -> tuple[Row, str, str, float] | None:
+        ours = load(request, row.library, arch, deadline - time.monotonic()) if row.library else (row.status, 0)
+        plain = load(request, None, arch, deadline - time.monotonic())
+        return (row, ours[0], *plain) if ours and plain else None
+
+    with ThreadPoolExecutor(jobs) as pool:
+        results = list(filter(None, pool.map(lambda pair: both(*pair), pairs)))
+    differing = [(row, ours, plain) for row, ours, plain, _ in results if ours != plain]
+    print(f"{len(results)} of {len(pairs)} finished under plain load_inline; {len(differing)} with another outcome")
+    for row, ours, plain in differing:
+        print(f"  {row.file}: {ours!r} here, {plain!r} under PyTorch. {row.message[:200]}")
+    for status in ("ok", "compile_error"):
+        if times := [(plain_s, plain_s / row.wall_s) for row, _, _, plain_s in results if row.status == status]:
+            plain_s, ratio = map(statistics.median, zip(*times, strict=True))
+            print(
+                f"  {status} ({len(times)}): plain load_inline took a median {plain_s:.1f} s, {ratio:.0f} times as long"
+            )
+
+
+def main() -> None:
+    cores = len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--half", choices=["tune", "test", "all"], default="all", help="by a hash of each file's path")
+    parser.add_argument("--sample", type=int, help="build only this many, drawn with a fixed seed")
+    parser.add_argument("--jobs", type=int, default=max(cores // 4, 1), help="builds at once")
+    parser.add_argument("--budget", type=float, default=86400, help="seconds for the builds, and again for --compare")
+    parser.add_argument("--compare", type=int, default=0, metavar="N", help="also load N, with no sandbox, by PyTorch")
+    parser.add_argument("--arch", default=find_devices()[0].arch or "sm_90")
+    parser.add_argument("--out", type=Path, help="write each build's result here, as JSON lines")
+    options = parser.parse_args()
+
+    chosen, left_out = read_requests(options.folder, options.half)
+    print(f"{len(chosen)} distinct calls; left out: {dict(left_out)}", flush=True)
+    random.Random(0).shuffle(chosen)
+    chosen = chosen[: options.sample]
+    rows = build_all(chosen, options.arch, options.jobs, options.budget)
+    pairs = [(request, row) for (_, request, _), row in zip(chosen, rows, strict=True) if row]
+    report([row for _, row in pairs])
+    if options.out:
+        options.out.write_text("".join(json.dumps(asdict(row)) + "\n" for _, row in pairs))
+    if options.compare:
+        sys.stdout.flush()
+        # Half of them with errors, because a false error would be as bad as a missed one.
+        failed = [pair for pair in pairs if pair[1].status == "compile_error"][: options.compare // 2]
+        built = [pair for pair in pairs if pair[1].status == "ok"][: options.compare - len(failed)]
+        compare([*built, *failed], options.arch, max(cores // 2, 1), options.budget)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(str(error))

@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from kerneljudge.build import cache
+from kerneljudge.build.builder import Builder
+from kerneljudge.build.prefetch import static_requests
+from kerneljudge.common.errors import UserError
+
+MAKER = """
+import sys, time
+from kerneljudge.build import cache
+def make(folder):
+    (folder / "half").write_text("x")
+    print("making", flush=True)
+    time.sleep(float(sys.argv[1]))
+    (folder / "whole").write_text("x")
+with cache.entry("libraries", "key", make) as folder:
+    assert (folder / "whole").exists()
+"""
+
+
+@pytest.fixture
+def empty(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELJUDGE_CACHE", str(tmp_path / "a cache"))
+
+
+@pytest.fixture
+def new_source():
+    return f"// {uuid.uuid4()}\nint x;"
+
+
+def maker(seconds):
+    return subprocess.Popen([sys.executable, "-c", MAKER, str(seconds)], stdout=subprocess.PIPE, text=True)
+
+
+def add(key, size, age_s):
+    with cache.entry("libraries", key, lambda folder: (folder / "file").write_bytes(bytes(size))) as folder:
+        pass
+    os.utime(folder, (time.time() - age_s,) * 2)
+    return folder
+
+
+def test_processes_make_an_entry_once(empty):
+    processes = [maker(0.3) for _ in range(3)]
+    assert sorted(process.communicate()[0] for process in processes) == ["", "", "making\n"]
+    assert [process.returncode for process in processes] == [0, 0, 0]
+
+
+def test_a_killed_build_leaves_no_lock_and_no_entry(empty):
+    with maker(600) as killed:
+        assert killed.stdout.readline() == "making\n"
+        assert cache.clear() == 0
+        killed.kill()
+    with maker(0) as next_one:
+        assert next_one.communicate(timeout=60)[0] == "making\n"
+    assert cache.trim(10**9) == 1
+    assert cache.size_bytes() == 2
+
+
+def test_the_longest_unused_entries_go_first_and_none_in_use(empty):
+    folders = [add(f"key{age}", 100, age) for age in (4000, 3000, 2000, 1000, 1)]
+    with cache.entry("libraries", "key4000", pytest.fail):
+        os.utime(folders[0], (0, 0))
+        assert cache.trim(300) == 200
+        assert [folder.exists() for folder in folders] == [True, False, False, True, True]
+        assert cache.trim(0) == 100
+        assert cache.clear() == 100
+    assert (cache.clear(), cache.size_bytes()) == (100, 0)
+
+
+def test_the_limit_is_checked(monkeypatch):
+    monkeypatch.setenv("KERNELJUDGE_CACHE_LIMIT_GB", "0.5")
+    assert cache.limit_bytes() == 500_000_000
+    monkeypatch.setenv("KERNELJUDGE_CACHE_LIMIT_GB", "lots")
+    with pytest.raises(UserError, match="lots"):
+        cache.limit_bytes()
+
+
+def test_threads_build_a_request_once(builder, inline, new_source):
+    request = inline(new_source, no_implicit_headers=True)
+    with ThreadPoolExecutor(6) as pool:
+        builds = list(pool.map(builder.build, [request] * 6, [""] * 6))
+    assert sorted(build.path for build in builds) == ["cached"] * 5 + ["fast"]
+    assert len({build.library for build in builds}) == 1
+
+
+def test_a_prefetched_build_is_joined_and_is_not_called_cached(builder, new_source):
+    candidate = f"load_inline('early', {new_source!r}, no_implicit_headers=True)"
+    builder.prefetch(candidate)
+    (request,) = static_requests(candidate)
+    assert [builder.build(request, candidate).path for _ in range(2)] == ["fast", "cached"]
+
+
+def test_the_key_covers_flags_and_architecture(builder, commands, inline, new_source):
+    def path(using, **arguments):
+        return using.build(inline(new_source, no_implicit_headers=True, with_cuda=True, **arguments), "").path
+
+    other = Builder(commands, arch="sm_75")
+    paths = [path(builder), path(builder), path(builder, extra_cflags=["-O2"]), path(other)]
+    other.close()
+    assert paths == ["fast", "cached", "fast", "fast"]
+
+
+def test_builds_leave_no_open_files(builder, inline, new_source):
+    builder.build(inline(new_source, no_implicit_headers=True), "")
+    before = psutil.Process().num_fds()
+    for number in range(5):
+        builder.build(inline(f"{new_source} {'int y;' * number} typo", no_implicit_headers=True), "")
+    assert psutil.Process().num_fds() <= before
