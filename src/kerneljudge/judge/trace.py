@@ -40,9 +40,13 @@ def _on_gpu(call: Callable[[], object], hardware: Hardware, extensions: Sequence
     _take_malloc_peak(extensions)
     held = torch.cuda.memory_allocated()
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
+        # A trace's first launch holds the host up for milliseconds, which would show as a gap in the call.
+        torch.cuda._sleep(1)
+        hardware.synchronize()
         call()
         hardware.synchronize()
     events = [event for event in _events(profiler) if event.device_type().name == "CUDA"]
+    events = events[1:] if events and "spin_kernel" in events[0].name() else events
     # torch.compile numbers the copies that it makes of a user's Triton kernel.
     launches = _launches(events, lambda name: name in own or re.sub(r"_\d+$", "", name) in own)
     peak_bytes = torch.cuda.max_memory_allocated() - held + _take_malloc_peak(extensions)
