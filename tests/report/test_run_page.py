@@ -179,3 +179,12 @@ def test_a_profile_says_how_near_the_limit_and_where_the_time_goes(make, path, v
     assert [float(point.get_attribute(name)[:-1]) for name in ("cx", "cy")] == pytest.approx([7.96, 82.8], abs=0.01)
     page.get_by_role("link", name="Line 9").click()
     expect(page.locator("#kernel-L9")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("revision", [2, 3])
+def test_counters_from_a_turn_are_shown_only_for_the_final_revision(make, path, revision):
+    result = {"text": "", "revision": revision, "profile": make.profile()}
+    call = {"kind": "call", "id": "", "name": "profile_kernel", "arguments": {}, "result": result}
+    turns = [*make.run().turns, {"number": 4, "parts": [call]}]
+    write_run_page(make.run(turns=turns, profile=make.profile(kernels=[])), path)
+    assert ("Top warp stalls" in path.read_text()) == (revision == 3)

@@ -91,7 +91,7 @@ def curves(runs: Sequence[ListedRun]) -> tuple[Axis, dict[str, list[float]]]:
     steps = [axis.high * step / CURVE_STEPS for step in range(CURVE_STEPS + 1)]
     models = grouped((run for run in runs if run.scored), lambda run: run.model)
     return axis, {
-        model: [estimate.value for p in steps if (estimate := scores.fast_p(own, p))] for model, own in models.items()
+        model: [share.value for share in scores.fast_p_curve(own, steps) if share] for model, own in models.items()
     }
 
 

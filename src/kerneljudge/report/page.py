@@ -36,10 +36,20 @@ def run_page(run: Trajectory, place: Place | None = None) -> str:
     """With a place, it is one of a site's pages and links to the others."""
     try:
         kernel = Candidate(name=FINAL_FILE, source=run.final.code, files=run.final.files) if run.final else None
-        return _page(run.verdict, run.problem, kernel, run.profile, run, place)
+        return _page(run.verdict, run.problem, kernel, _final_profile(run), run, place)
     except (ArithmeticError, LookupError, ValueError, UndefinedError) as error:
         # Such as a revision that is named but missing, or a time of zero.
         raise UserError(f"the run is damaged: its parts do not fit together ({error})") from None
+
+
+def _final_profile(run: Trajectory) -> Profile | None:
+    """A sweep's final profile has no counters, but the model may have asked for those of the same revision."""
+    results = (call.result for call in reversed(run.calls) if call.result)
+    asked = next((each.profile for each in results if each.profile and each.revision == run.final_revision), None)
+    final = run.profile
+    if not (asked and final) or any(kernel.grid_blocks for kernel in final.kernels):
+        return final or asked
+    return asked.model_copy(update={"call_us": final.call_us, "speed_of_light": final.speed_of_light})
 
 
 def _page(
