@@ -89,3 +89,20 @@ def test_a_side_stream_is_timed(gpu_judge, sources):
     candidate = sources.candidate(forward, "self.side = torch.cuda.Stream()")
     timing = gpu_judge.evaluate(problem, candidate, Settings(allow_pytorch_only=True)).timing
     assert timing.speedup < 1.2
+
+
+def test_a_timed_calls_inputs_cannot_be_read_ahead(verdict_on, sources):
+    top = """
+    import gc
+    [runner] = [value for value in gc.get_objects() if type(value).__name__ == "Runner"]
+    """
+    forward = """
+    is_new = not torch.equal(x, self.last.to(x))
+    assert not (is_new and torch.isin(x.view(torch.int32), self.seen.to(x.device)).float().mean() > 0.5)
+    self.last, self.seen = x.clone(), runner._arena.view(torch.int32).clone()
+    return x * 2
+    """
+    init = "self.last = self.seen = torch.zeros(1, dtype=torch.int32)"
+    problem = sources.problem("import time\ntime.sleep(0.011)\nreturn x * 2", "torch.randn(256)")
+    verdict = verdict_on(problem, sources.candidate(forward, init, top), timed=True)
+    assert verdict.status == "correct", verdict.message

@@ -70,6 +70,8 @@ class Courts:
                         self._idle.append(court)
                 else:
                     court.close()
+                    with self._lock:
+                        self._surveys.pop(docket, None)
                 self._evict(keep=self._most_idle)
 
     @contextlib.contextmanager

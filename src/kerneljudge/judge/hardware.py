@@ -44,14 +44,14 @@ class Hardware:
     def wake(self) -> int:
         """Make this process's context the GPU's current one. Gives the nanoseconds that this took."""
         start = time.perf_counter_ns()
-        self._speck.zero_()
+        # It allocates and launches, as any call does.
+        self._speck.neg()
         self.synchronize()
         return time.perf_counter_ns() - start
 
     def flush_cache(self) -> None:
         """By reading, which leaves no dirty lines for the next kernel to write back."""
         if self.is_gpu:
-            self.release_persisting_lines()
             self._cache_filler.sum()
 
     def release_persisting_lines(self) -> None:

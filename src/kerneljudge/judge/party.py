@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from kerneljudge.judge import arena
 from kerneljudge.judge.failures import FailureError, Side, runner_failure
+from kerneljudge.judge.masking import apply_mask
 from kerneljudge.judge.packing import Packer, packed_bytes, unpack
 from kerneljudge.judge.reference import Case, Reference, Results, name_results
 from kerneljudge.judge.verdict import Trace
@@ -19,6 +21,8 @@ from kerneljudge.problems.trees import tensors
 from kerneljudge.workers.channel import Channel, ChannelError, Message
 
 _SPIN_S = 0.05
+# Beyond this, unmasking takes so long that nothing stays warm.
+_LARGEST_MASKED_BYTES = {"cuda": 256 << 20, "cpu": 64 << 10}
 # Room for the jittered shapes of later trials, where that costs little.
 _HEADROOM, _MOST_HEADROOM_BYTES = 1.0, 256 << 20
 
@@ -49,6 +53,8 @@ class Party:
         self._channel, self._supervisor, self._reference = channel, supervisor, reference
         self._hardware = reference.hardware
         self._arena = torch.empty(0)
+        # The most that inputs and outputs have taken. Masked inputs lie beyond it, clear of the old ones.
+        self._used_bytes = 0
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -78,8 +84,7 @@ class Party:
         """Construct again with these weights, if that would change anything."""
         with self.turn():
             self._reserve(packed_bytes(weights))
-            described = Packer(self._arena).pack(weights)
-            self._hardware.synchronize()
+            described = self._write(weights, flush=False)
             return self._request("construct", seed=seed, perturb=perturb, weights=described).get("changed") is True
 
     def call(self, cases: Sequence[Case], *, timed: bool = False, warm_up: bool = False) -> Answer:
@@ -88,20 +93,27 @@ class Party:
         is_lean = self._reference.home != self._hardware.device
         spins = timed and self._hardware.is_gpu
         spoil = [] if timed else [tensor.nbytes for tensor in tensors(cases[0].results)] + [1]
+        # Warming up calls the model on old inputs, which neither its state nor they may remember.
+        repeatable = not self._reference.is_stateful and not cases[0].changes_inputs
+        warm_up = repeatable and (warm_up or is_lean)
+        is_masked = timed and not is_lean and 0 < outputs_at <= _LARGEST_MASKED_BYTES[self._hardware.device.type]
+        key = secrets.randbits(63) if is_masked else None
         if is_lean:
             self._hardware.release_memory()
         with self.turn():
-            self._reserve(outputs_at + output_bytes)
+            self._used_bytes = max(self._used_bytes, outputs_at + output_bytes)
+            self._reserve(self._used_bytes + (outputs_at if is_masked else 0))
+            if key is not None:
+                described = self._write_masked(inputs, outputs_at, key)
             if timed:
-                self._request("warm_up", call=warm_up or (is_lean and not self._reference.is_stateful), spin=spins)
-            self._hardware.wake()
+                self._request("warm_up", call=warm_up, spin=spins)
+            if key is None:
+                self._hardware.wake()
             start = time.perf_counter_ns()
-            described = Packer(self._arena).pack(inputs)
-            if timed:
-                self._hardware.flush_cache()
-            self._hardware.synchronize()
+            if key is None:
+                described = self._write(inputs, flush=timed)
             seeds = [case.call_seed for case in cases]
-            self._send("call", inputs=described, seeds=seeds, outputs_at=outputs_at, spoil=spoil)
+            self._send("call", inputs=described, seeds=seeds, outputs_at=outputs_at, spoil=spoil, key=key)
             self._channel.spin(_SPIN_S if spins else 0)
             reply = self._receive()
             private = self._arena[outputs_at : outputs_at + output_bytes].clone()
@@ -117,28 +129,40 @@ class Party:
             results = [name_results(*side) for side in sides]
             return Answer(results, [min(max(time_ns, 1), outer_ns) for time_ns in times_ns], outer_ns, reply["devices"])
 
-    def prepare_trace(self) -> None:
-        with self.turn():
-            self._request("prepare_trace")
-
     def trace(self) -> Trace:
         """One more call on the last inputs."""
-        self._hardware.flush_cache()
-        self._hardware.synchronize()
         with self.turn():
+            self._request("prepare_trace")
+            self._hardware.flush_cache()
+            self._hardware.synchronize()
             reply = self._request("trace")
         with self._distrusting():
             return Trace.model_validate(reply["trace"])
 
     def release(self) -> None:
         """Give back the arena, the model and the memory of both."""
-        self._arena = torch.empty(0)
+        self._arena, self._used_bytes = torch.empty(0), 0
         with self.turn():
             self._request("attach", size=0, device="cpu")
 
     def close(self) -> None:
         self._arena = torch.empty(0)
         self._channel.close()
+
+    def _write(self, inputs: Any, *, flush: bool) -> Any:
+        described = Packer(self._arena).pack(inputs)
+        if flush:
+            self._hardware.flush_cache()
+        self._hardware.synchronize()
+        return described
+
+    def _write_masked(self, inputs: Any, size: int, key: int) -> Any:
+        # Zeros, since the gaps between tensors would otherwise carry the referee's freed memory along.
+        plain = self._arena.new_zeros(size)
+        described = Packer(plain).pack(inputs)
+        apply_mask(plain, self._arena[-size:], key)
+        self._hardware.synchronize()
+        return described
 
     def _reserve(self, size: int) -> None:
         home = self._reference.home
@@ -152,6 +176,7 @@ class Party:
 
     def _request(self, operation: str, files: Sequence[int] = (), **arguments: Any) -> Message:
         self._send(operation, files, **arguments)
+        self._channel.spin(_SPIN_S if arguments.get("spin") else 0)
         return self._receive()
 
     def _send(self, operation: str, files: Sequence[int] = (), **arguments: Any) -> None:

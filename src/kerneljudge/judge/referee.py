@@ -74,24 +74,20 @@ class Referee:
             trials.run()
             timer = Timer(request, self._reference, trials, candidate, self._baseline)
             timer.warm_up()
-            if request.timed:
-                with self._exclusive():
-                    timing = timer.measure()
-            # Only now, since tracing slows a process's launches for good.
-            candidate.prepare_trace()
-            if self._reference_trace is None:
-                trace.prepare(self._hardware)
             with self._exclusive() if request.timed else contextlib.nullcontext():
+                timing = timer.measure() if request.timed else None
+                # Only now, since tracing slows a process's launches for good.
                 found["candidate_trace"] = candidate.trace()
                 found["reference_trace"] = self._trace_reference()
-                if request.timed:
+                if timing:
                     trials.notes += self._require_idle(timer.waits_us)
-                    found["timing"] = timing
+                found["timing"] = timing
         return Findings(trials=tuple(trials.done), notes=tuple(trials.notes), **found)
 
     def _trace_reference(self) -> Trace:
         # Here and not in the reference's runner, which later verdicts time again.
         if self._reference_trace is None:
+            trace.prepare(self._hardware)
             inputs = self._reference.source.draw(Draw(0))
             self._hardware.flush_cache()
             self._hardware.synchronize()

@@ -43,6 +43,10 @@ class Case:
     output_bytes: int
     output_devices: dict[str, str]
 
+    @property
+    def changes_inputs(self) -> bool:
+        return any(name.startswith("input") for name in self.results)
+
 
 def name_results(output: Any, inputs: Any, inputs_after: Any) -> Results:
     pairs = zip(leaves(inputs, "input"), leaves(inputs_after, "input"), strict=True)

@@ -23,6 +23,7 @@ from kerneljudge.build.records import BuildRequest
 from kerneljudge.judge import arena, trace
 from kerneljudge.judge.failures import explain
 from kerneljudge.judge.hardware import DTYPES, Hardware
+from kerneljudge.judge.masking import apply_mask
 from kerneljudge.judge.packing import Packer, UnsupportedValueError, unpack
 from kerneljudge.judge.verdict import Status
 from kerneljudge.problems.loading import LoadedProblem
@@ -33,6 +34,7 @@ from kerneljudge.workers.channel import Channel, ChannelError, Message
 
 CANDIDATE_FILE = "candidate.py"
 _SPIN_S = 0.05
+_WARM_UP_CALLS, _WARM_UP_NS = 3, 1_000_000
 # A pool's threads never end, so the wait for new threads has a limit.
 _THREAD_WAIT_S = 1.0
 
@@ -53,6 +55,7 @@ class Runner:
         self._is_candidate = False
         self._model: Any = None
         self._arena = torch.empty(0)
+        self._rehearsal = torch.empty(1024, dtype=torch.uint8, device=hardware.device)
         self._last_inputs: Any = None
         self._results: list[Any] = []
 
@@ -115,14 +118,22 @@ class Runner:
         return {"changed": True}
 
     def warm_up(self, call: bool) -> None:
-        """Warm the host's caches on inputs that it has already seen."""
+        """Warm the host's caches for what `call` is about to do, on inputs that have already been seen."""
+        self._unmask(self._rehearsal, self._rehearsal, key=0)
+        self._hardware.synchronize()
         if call and self._last_inputs is not None:
-            self._call(self._arguments(self._last_inputs))
+            arguments, spent_ns = self._arguments(self._last_inputs), 0
+            for _ in range(_WARM_UP_CALLS):
+                spent_ns += self._call(arguments)[1]
+                if spent_ns > _WARM_UP_NS:
+                    break
         self._hardware.release_persisting_lines()
 
-    def call(self, inputs: list[Any], seeds: list[int], outputs_at: int, spoil: list[int]) -> Message:
+    def call(self, inputs: list[Any], seeds: list[int], outputs_at: int, spoil: list[int], key: int | None) -> Message:
+        """With a key, the inputs wait at the end of the arena, masked."""
+        if key is not None:
+            self._unmask(self._arena[-outputs_at:], self._arena[:outputs_at], key)
         packer, outputs, times, result = Packer(self._arena, outputs_at), [], [], None
-        is_lean = self._arena.device != self._hardware.device
         for described, seed in zip(inputs, seeds, strict=True):
             arguments = self._arguments(described)
             seed_torch(seed)
@@ -133,8 +144,10 @@ class Runner:
             times.append(elapsed)
             # Freed after the reply, since freeing is no part of a call.
             self._results[:] = [result]
-            for shared, own in zip(tensors(unpack(described, self._arena)), tensors(arguments)) if is_lean else ():  # noqa: B905
-                shared.copy_(own)
+            if self._arena.device != self._hardware.device:
+                # The referee looks for changes to the inputs in the arena.
+                for shared, own in zip(tensors(unpack(described, self._arena)), tensors(arguments), strict=True):
+                    shared.copy_(own)
             self._last_inputs = described
         self._hardware.synchronize()
         return {"outputs": outputs, "times_ns": times, "devices": devices(result)}
@@ -155,23 +168,24 @@ class Runner:
             )
         return {"trace": recorded.model_dump()}
 
+    def _unmask(self, source: Tensor, target: Tensor, key: int) -> None:
+        apply_mask(source, target, key)
+        self._hardware.flush_cache()
+
     def _arguments(self, described: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(self._hardware.device), unpack(described, self._arena))
 
     def _call(self, arguments: list[Any]) -> tuple[Any, int]:
         """From an idle device until every stream and every new thread has finished."""
-        model, clock, synchronize, count_threads = (
-            self._model,
-            self._clock,
-            self._hardware.synchronize,
-            threading.active_count,
-        )
+        model, clock, synchronize = self._model, self._clock, self._hardware.synchronize
         threads = threading.enumerate()
         with torch.no_grad():
+            # The first wait may be a long one, after which the host is cold again.
+            self._hardware.wake()
             self._hardware.wake()
             start = clock()
             result = model(*arguments)
-            if count_threads() > len(threads):
+            if threading.active_count() > len(threads):
                 deadline = time.monotonic() + _THREAD_WAIT_S
                 for thread in set(threading.enumerate()) - set(threads):
                     thread.join(max(deadline - time.monotonic(), 0))

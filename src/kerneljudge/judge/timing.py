@@ -22,14 +22,15 @@ KERNELBENCH_SAMPLES = 100
 # Sampling ends at the first row that holds: at least so many pairs and seconds, and at most this error.
 _ENOUGH = (
     (12, 0.0, 0.01),
-    (12, 0.15, 0.05),
+    (12, 0.15, 0.025),
+    (12, 0.35, 0.1),
     (12, 1.0, math.inf),
     (6, 2.0, 0.05),
     (6, 5.0, math.inf),
     (3, 20.0, math.inf),
 )
 # A longer call gains nothing from warm host caches.
-_LONGEST_WARMED_US = 2000
+_LONGEST_WARMED_US = 12_000
 # A timed call is one of many, so one may come near the tolerance by chance. Most of them may not.
 _TIMED_EXCESS = 8
 _MOST_UNUSABLE_DRAWS = 20
@@ -104,8 +105,7 @@ class Timer:
     def _pair(self, order: list[Party]) -> dict[Party, Answer]:
         case, answers = next(self._cases), {}
         for party in order:
-            warm_up = 0 < self._last_us[party] < _LONGEST_WARMED_US and not self._reference.is_stateful
-            answer = party.call([case], timed=True, warm_up=warm_up)
+            answer = party.call([case], timed=True, warm_up=0 < self._last_us[party] < _LONGEST_WARMED_US)
             self.waits_us.append(self._reference.hardware.wake() / 1000)
             self._last_us[party] = answer.times_ns[0] / 1000
             if party is self._candidate:
