@@ -8,11 +8,10 @@ from pydantic import Field
 from kerneljudge.agent.tool import Arguments, KernelChoice, Tool, judged
 from kerneljudge.agent.trajectory import Revision, ToolResult
 from kerneljudge.agent.workbench import CallError, Workbench, as_candidate
-from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.verdict import Status, Verdict
 from kerneljudge.profile.disassembly import Listing, describe_kernels, disassemble
 from kerneljudge.profile.light import measured_ceilings
-from kerneljudge.profile.missing import NotMeasuredError
+from kerneljudge.profile.missing import NotMeasuredError, measuring
 from kerneljudge.profile.profiler import Depth, profile
 from kerneljudge.profile.records import Profile
 from kerneljudge.profile.sanitizer import is_device_fault, sanitize
@@ -97,9 +96,11 @@ def explain_fault(bench: Workbench, revision: Revision, verdict: Verdict) -> str
     """Where an illegal access on the GPU happened, if that is what ended the verdict and it can be found."""
     if verdict.status is not Status.RUNTIME_ERROR or not is_device_fault(verdict.message):
         return ""
+    candidate = as_candidate(revision)
     try:
-        (checked,) = bench.judge.apply(sanitize, bench.problem, as_candidate(revision), bench.settings, ["memcheck"])
-    except (NotMeasuredError, FailureError) as error:
+        with measuring():
+            (checked,) = bench.judge.apply(sanitize, bench.problem, candidate, bench.settings, ["memcheck"])
+    except NotMeasuredError as error:
         return f"Its line was not found: {error}"
     return str(checked) if checked.findings else ""
 
@@ -116,11 +117,10 @@ def _profile(
 @contextlib.contextmanager
 def _as_call_error() -> Iterator[None]:
     try:
-        yield
+        with measuring():
+            yield
     except NotMeasuredError as error:
-        raise CallError(f"Not available: {error}.") from None
-    except FailureError as failure:
-        raise CallError(f"{failure.status}: {failure.message}") from None
+        raise CallError(f"No result: {error}") from None
 
 
 TOOLS = (

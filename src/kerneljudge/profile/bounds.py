@@ -1,6 +1,6 @@
 """What holds a kernel back, and what holds a whole call back."""
 
-from collections import Counter
+from collections import defaultdict
 
 from kerneljudge.common.units import count, microseconds, percent
 from kerneljudge.profile.records import Bound, Kernel, Profile
@@ -52,10 +52,13 @@ def call_bound(profile: Profile) -> tuple[Bound, str] | None:
     """The cause that takes most of the time, and the figures behind it."""
     if profile.call_us is None or profile.candidate_launches is None:
         return None
-    times_us: Counter[Bound | None] = Counter({"launch": round(outside_us(profile))})
-    for kernel in profile.kernels:
-        times_us[kernel.bound] += round(kernel.duration_us)
-    bound, light = times_us.most_common(1)[0][0], profile.speed_of_light
+    # Any call pays for one launch and one wait, so those count half.
+    launch_us = outside_us(profile) * (1 - 0.5 / max(profile.candidate_launches.kernel_count, 1))
+    times_us: defaultdict[Bound | None, float] = defaultdict(float, {"launch": launch_us})
+    # Where only the longest kernels have counters, they speak for the rest.
+    for kernel in [kernel for kernel in profile.kernels if kernel.bound] or profile.kernels:
+        times_us[kernel.bound] += kernel.duration_us
+    bound, light = max(times_us, key=times_us.__getitem__), profile.speed_of_light
     if bound == "launch":
         launches = count(profile.candidate_launches.kernel_count, "launch", "launches")
         return bound, f"The call makes {launches}, and nothing runs for {microseconds(outside_us(profile))} of it."

@@ -87,7 +87,7 @@ def counters_of(reading: Reading, sources: Sources) -> Counters:
     read, written, flops = reading.total(_DRAM_READ), reading.total(_DRAM_WRITE), _flops(reading)
     local, shared = metrics.get(_LOCAL), [metrics[name] for name in _SHARED_BYTES if name in metrics]
     unconflicted_pct = _share_pct(metrics.get(f"{_WAVEFRONTS}_ideal"), metrics.get(_WAVEFRONTS))
-    found = {
+    found: dict[str, object] = {
         # A ratio's two counts may come from different replays, and then it can come out a little over 100.
         **{field: _share_pct(metrics.get(name), 100) for field, name in _PERCENTAGES.items()},
         **{field: metrics.get(name) for field, name in _FIGURES.items()},

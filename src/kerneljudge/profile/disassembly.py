@@ -148,12 +148,13 @@ def _summary(kernel: Compiled) -> list[str]:
         f"{kernel.stack_bytes} bytes of stack (spills, or arrays indexed at run time) "
         f"with {opcodes['LDL']} LDL and {opcodes['STL']} STL"
     )
+    shared = f"{kernel.shared_bytes} bytes of static shared memory, with what CUDA reserves"
     mix = ", ".join(f"{name} {times}" for name, times in opcodes.most_common(LISTED_OPCODES))
     notable = ", ".join(f"{name} {opcodes[name]}" for name in sorted(opcodes) if re.match(r"LDG|STG|UTMA|\w*MMA", name))
     return [
         f"{name}: "
         f"{kernel.registers} registers, {spills if kernel.stack_bytes else 'no spills'}, "
-        f"{kernel.shared_bytes} bytes of static shared memory",
+        f"{shared if kernel.shared_bytes else 'no static shared memory'}",
         f"  {count(opcodes.total(), 'instruction')} in the code (not as executed): {mix}",
         *([f"  Global memory and tensor cores: {notable}"] if notable else []),
     ]

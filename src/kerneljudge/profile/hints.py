@@ -37,7 +37,8 @@ def rank_hints(profile: Profile, given: Circumstances) -> tuple[Hint, ...]:
             )
     largest: dict[str, Hint] = {}
     for hint in sorted(found, key=lambda hint: -hint.at_stake_us):
-        if hint.at_stake_us >= _LEAST_STAKE * (profile.call_us or 0) and hint.at_stake_us > 0:
+        # The first is kept however small, since that says that little is left to gain.
+        if hint.at_stake_us > (_LEAST_STAKE * (profile.call_us or 0) if largest else 0):
             largest.setdefault(hint.kind, hint)
     return tuple(largest.values())[:MOST_HINTS]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from kerneljudge.judge.failures import FailureError
+from kerneljudge.workers.forkserver import ServerStoppedError
 
 
 class NotMeasuredError(Exception):
@@ -13,10 +14,22 @@ class NotMeasuredError(Exception):
 
 
 @contextlib.contextmanager
-def noting(reasons: dict[str, str], *measures: str) -> Iterator[None]:
+def measuring() -> Iterator[None]:
+    """Raises NotMeasuredError for whatever a candidate, a tool or a lost worker can do to a measurement."""
     try:
         yield
-    except (NotMeasuredError, FailureError) as error:
-        reasons.update(dict.fromkeys(measures, str(error)))
+    except FailureError as failure:
+        raise NotMeasuredError(f"{failure.status}: {failure.message}") from None
+    except ServerStoppedError as error:
+        raise NotMeasuredError(str(error)) from None
     except ValidationError:
-        reasons.update(dict.fromkeys(measures, "the runner's answer makes no sense"))
+        raise NotMeasuredError("the runner's answer makes no sense") from None
+
+
+@contextlib.contextmanager
+def noting(reasons: dict[str, str], measure: str) -> Iterator[None]:
+    try:
+        with measuring():
+            yield
+    except NotMeasuredError as error:
+        reasons[measure] = str(error)

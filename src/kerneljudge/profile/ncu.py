@@ -67,8 +67,7 @@ def measure_counters(subject: Subject, trace: Trace) -> dict[str, Counters]:
                 hosted.finish()
                 raise NotMeasuredError(_complaint(hosted.log()) or failure.message) from None
             hosted.finish()
-        with meter.holding(None):
-            readings = _read(judge, hosted)
+        readings = _read(judge, hosted)
     sources = Sources(subject.candidate, meter.requests, meter.builds)
     return {name: counters_of(reading, sources) for name, reading in _longest(readings).items()}
 
@@ -128,7 +127,7 @@ def _start(judge: Judge, launches: str) -> hosting.Hosted:
         "--launch-count": str(2 * MOST_LAUNCHES),
         "--metrics": ",".join(METRICS),
     } | ({"--pipeline-boost-state": "dynamic"} if _sets_boost_state(home) else {})
-    argv = [home / "ncu", *(word for option in options.items() for word in option), "--disable-extra-suffixes"]
+    argv = [str(home / "ncu"), *(word for option in options.items() for word in option), "--disable-extra-suffixes"]
     return hosting.start(judge, argv, [home], {"NV_COMPUTE_PROFILER_DISABLE_STOCK_FILE_DEPLOYMENT": "1"})
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.judge import DEFAULT_SETTINGS, Judge
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import Verdict
@@ -104,7 +105,12 @@ def _sides(subject: Subject, verdict: Verdict | None, depth: Depth, missing: dic
         return mine, theirs
     ncu.keep_one_ready(subject.judge)
     if mine.trace is None:
-        mine = measure_side(subject, mine)
+        try:
+            mine = measure_side(subject, mine)
+        except FailureError:
+            # A broken problem is the cause, whatever the candidate is like.
+            reference_side(subject)
+            raise
     else:
         with noting(missing, "energy"):
             mine = measure_side(subject, mine)

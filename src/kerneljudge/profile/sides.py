@@ -1,10 +1,13 @@
 """Time, launches and energy of a candidate or a reference, in a runner of its own."""
 
+from functools import partial
+
 from pydantic import PositiveFloat
 
 from kerneljudge.common.records import Record
+from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.ownership import mark_own
-from kerneljudge.judge.verdict import Trace
+from kerneljudge.judge.verdict import Status, Trace
 from kerneljudge.profile.energy import measure_energy
 from kerneljudge.profile.missing import NotMeasuredError, noting
 from kerneljudge.profile.records import BaselineMode, Energy
@@ -50,7 +53,14 @@ def measure_side(subject: Subject, known: Side) -> Side:
 
 
 def reference_side(subject: Subject) -> Side:
-    return remembered(Side, subject.judge.device, subject.problem_key, lambda: measure_side(subject.reference, Side()))
+    try:
+        return remembered(
+            Side, subject.judge.device, subject.problem_key, partial(measure_side, subject.reference, Side())
+        )
+    except FailureError as failure:
+        if not failure.status.blames_candidate:
+            raise
+        raise FailureError(Status.PROBLEM_ERROR, f"The reference fails: {failure.message}") from None
 
 
 def compiled_us(subject: Subject, mode: BaselineMode) -> float:

@@ -1,0 +1,50 @@
+"""How long the profiler's answers take on this machine's device.
+
+    python benchmarks/profiles.py problem.py candidate.py
+
+Targets on an H100: the device's facts in 1 s, at most 0.5 s of a verdict for launches and memory, and a warm
+profile with counters in 10 s.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from kerneljudge.judge.candidate import Candidate
+from kerneljudge.judge.judge import DEFAULT_SETTINGS, Judge
+from kerneljudge.problems.catalog import find_problem
+from kerneljudge.profile.profiler import profile
+from kerneljudge.profile.specs import describe_device
+from kerneljudge.profile.subject import Subject
+from kerneljudge.profile.summary import MODEL_CHARACTERS, describe
+
+
+def timed(label: str, work: Callable[[], object]) -> object:
+    start = time.perf_counter()
+    result = work()
+    print(f"{time.perf_counter() - start:6.2f} s  {label}", flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("problem")
+    parser.add_argument("candidate", type=Path)
+    parser.add_argument("--repeats", type=int, default=2)
+    given = parser.parse_args()
+    problem, candidate = find_problem(given.problem), Candidate.from_file(given.candidate)
+    with Judge() as judge:
+        timed(f"the facts of {judge.device.name}", partial(describe_device, judge))
+        for label in ["first profile, with start-up", *["next profile, straight after"] * given.repeats]:
+            found = timed(label, partial(profile, judge, problem, candidate))
+        with Subject(judge, problem, candidate, DEFAULT_SETTINGS).staged() as meter:
+            meter.ask("call_once")
+            timed("launches and memory of one side", partial(meter.ask, "trace_call"))
+    text = describe(found, MODEL_CHARACTERS)
+    print(f"\n{text}\n({len(text):,} characters)")
+
+
+if __name__ == "__main__":
+    main()
