@@ -68,7 +68,7 @@ def _on_cpu(call: Callable[[], object], extensions: Sequence[ModuleType]) -> Tra
 
     def is_own(name: str) -> bool:
         # An extension may also register operators, in a namespace of its own.
-        return bool(extensions) and "::" in name and not name.startswith(_PYTORCH_NAMESPACES)
+        return bool(extensions or torch.ops.loaded_libraries) and not name.startswith(_PYTORCH_NAMESPACES)
 
     outermost, end = [], 0
     for event in _events(profiler):
