@@ -125,7 +125,7 @@ def _baselines(
 ) -> list[Baseline]:
     times_us = {"eager": theirs.median_us}
     for mode in TORCH_MODES if torch_compile else ():
-        with noting(missing, f"baselines.{mode}"):
+        with noting(missing, f"{mode}_baseline"):
             times_us[mode] = compiled_us(subject, mode)
     return [
         Baseline.model_validate({"mode": mode, "median_us": time_us, "speedup": time_us / mine.median_us})

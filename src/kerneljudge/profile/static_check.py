@@ -59,17 +59,17 @@ _OWN_KERNEL = re.compile(r"\bload(?:_inline)?\s*\(|\bjit\b|__global__")
 def check_source(source: str, problem_source: str = "") -> list[str]:
     """One sentence or two for each finding, in the file's order."""
     try:
-        tree = _parse(source)
+        nodes = list(ast.walk(_parse(source)))
     except SyntaxError as error:
         return [f"line {error.lineno}: Python cannot read this: {error.msg}."]
     code = _COMMENT.sub("", source)
-    found = [*_matched_rules(code), *_undeclared_functions(tree), *_swallowed_errors(tree)]
+    found = [*_matched_rules(code), *_undeclared_functions(nodes), *_swallowed_errors(nodes)]
     advice = []
     if not re.search(r"\bclass\s+ModelNew\b|\bModelNew\s*=", code):
         advice.append("The file defines no ModelNew.")
     if not _OWN_KERNEL.search(code):
         advice.append("The file seems to hold no kernel of its own: no load_inline, load or triton.jit.")
-    advice += [f"line {line}: {text}" for line, text in sorted([*found, *_unused_weights(tree, problem_source)])]
+    advice += [f"line {line}: {text}" for line, text in sorted([*found, *_unused_weights(nodes, problem_source)])]
     return advice[:MOST_ADVICE]
 
 
@@ -88,10 +88,10 @@ def _matched_rules(code: str) -> Iterator[tuple[int, str]]:
             yield code.count("\n", 0, match.start()) + 1, rule.advice
 
 
-def _undeclared_functions(tree: ast.Module) -> Iterator[tuple[int, str]]:
+def _undeclared_functions(nodes: list[ast.AST]) -> Iterator[tuple[int, str]]:
     """`functions` are bound in the C++ source, which does not see what only the CUDA source declares."""
     assigned: dict[str, list[ast.expr]] = {}
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Assign | ast.AugAssign):
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 assigned.setdefault(getattr(target, "id", ""), []).append(node.value)
@@ -101,7 +101,7 @@ def _undeclared_functions(tree: ast.Module) -> Iterator[tuple[int, str]]:
             node = values[0]
         return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
-    for call in ast.walk(tree):
+    for call in nodes:
         if not isinstance(call, ast.Call):
             continue
         given = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -115,21 +115,21 @@ def _undeclared_functions(tree: ast.Module) -> Iterator[tuple[int, str]]:
             yield functions.lineno, "`functions` writes a PYBIND11_MODULE, and cpp_sources already has one."
 
 
-def _swallowed_errors(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    for node in ast.walk(tree):
+def _swallowed_errors(nodes: list[ast.AST]) -> Iterator[tuple[int, str]]:
+    for node in nodes:
         if isinstance(node, ast.Try) and node.handlers:
             names = {getattr(inner, "id", None) for statement in node.body for inner in ast.walk(statement)}
             if "load_inline" in names:
                 yield node.lineno, "Catching a build's error hides its cause, and a fallback to PyTorch is no kernel."
 
 
-def _unused_weights(tree: ast.Module, problem_source: str) -> Iterator[tuple[int, str]]:
+def _unused_weights(nodes: list[ast.AST], problem_source: str) -> Iterator[tuple[int, str]]:
     """Parameters that the reference reads and that the candidate only makes."""
-    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     read = {node.attr for node in attributes if isinstance(node.ctx, ast.Load)}
     if read & {"parameters", "named_parameters", "state_dict"}:
         return
-    for node in ast.walk(tree):
+    for node in nodes:
         match node:
             case ast.Assign([ast.Attribute(attr=name)], ast.Call(ast.Attribute(attr="Parameter"))):
                 if name not in read and len(re.findall(rf"\bself\.{name}\b", problem_source)) > 1:
