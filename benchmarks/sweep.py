@@ -35,7 +35,7 @@ def kerneljudge(*words: object, limit_s: float = 3600) -> tuple[float, list[tupl
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         stop = threading.Timer(limit_s, process.terminate)
         stop.start()
-        lines = [(time.monotonic(), line) for line in process.stdout or ()]
+        lines = [(time.monotonic() - start, line) for line in process.stdout or ()]
         stop.cancel()
     return time.monotonic() - start, lines
 
@@ -55,24 +55,28 @@ def write_config(folder: Path, *, models: int, problems: int, samples: int, page
     return folder / "sweep.toml"
 
 
-def rate(name: str, whole_s: float, ends: list[tuple[float, str]]) -> float:
-    """Between the first result and the last, so without start-up."""
-    times = sorted(at for at, _ in ends)
-    if len(times) < 2:
-        sys.exit(f"{name}: {len(times)} result(s) in {whole_s:.1f} s")
-    per_s = (len(times) - 1) / (times[-1] - times[0])
-    print(f"{name}: {per_s:.2f} a second; {dict(Counter(status for _, status in ends))} in {whole_s:.1f} s", flush=True)
+def rate(name: str, ends: list[tuple[float, str]], start_up_s: float) -> float:
+    """`ends` has each result's time since the command began, and its status."""
+    if len(ends) < 2:
+        sys.exit(f"{name} gave {len(ends)} result(s)")
+    per_s = (len(ends) - 1) / (max(ends)[0] - start_up_s)
+    statuses = dict(Counter(status for _, status in ends))
+    print(f"{name}: {per_s:.2f} a second; {statuses} between {min(ends)[0]:.1f} and {max(ends)[0]:.1f} s", flush=True)
     return per_s
 
 
 def throughput(folder: Path, runs: int, limit_s: float) -> None:
-    config = write_config(folder, models=2, problems=1, samples=runs // 2)
-    whole_s, _ = kerneljudge("sweep", config, limit_s=limit_s)
+    """Both sides are let off the time that `eval` takes to its first verdict, and no more."""
+    kerneljudge("build", KERNEL)
+    _, lines = kerneljudge("eval", DEMO / "problem.py", *[KERNEL] * runs, limit_s=limit_s / 2)
+    start_up_s = lines[0][0] if lines else 0
+    judged = rate("eval", [(at, json.loads(line)["status"]) for at, line in lines], start_up_s)
+    config, began = write_config(folder, models=2, problems=1, samples=runs // 2), time.time()
+    kerneljudge("sweep", config, limit_s=limit_s)
     made = [run.load() for run in find_runs(folder / "runs") if run.path.exists()]
-    swept = rate("sweep", whole_s, [(one.finished_at.timestamp(), str(one.status)) for one in made if one.finished_at])
-    whole_s, lines = kerneljudge("eval", DEMO / "problem.py", *[KERNEL] * runs, limit_s=limit_s)
-    judged = rate("eval", whole_s, [(at, json.loads(line)["status"]) for at, line in lines])
-    print(f"The sweep reaches {swept / judged:.0%} of the judge's throughput (target: {TARGET_SHARE:.0%}).")
+    ends = [(one.finished_at.timestamp() - began, str(one.status)) for one in made if one.finished_at]
+    share = rate("sweep", ends, start_up_s) / judged
+    print(f"The sweep reaches {share:.0%} of the judge's throughput (target: {TARGET_SHARE:.0%}).", flush=True)
 
 
 def stored(folder: Path, runs: int) -> None:
@@ -106,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["throughput", "stored"])
     parser.add_argument("--runs", type=int, help="default: 100 for throughput, 10,000 for stored")
-    parser.add_argument("--limit", type=float, default=3600, help="seconds after which each side is stopped")
+    parser.add_argument("--limit", type=float, default=3600, help="seconds for the sweep; `eval` gets half")
     arguments = parser.parse_args()
     print(DEVICE.name, flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,6 +63,8 @@ class Judges(Judge):
                 cores = len(os.sched_getaffinity(0))
                 self.capacity = min(self.capacity, max(cores, _LEAST_CAPACITY_PER_DEVICE * len(members)))
             self._threads = ThreadPoolExecutor(2 * self.capacity, "kerneljudge")
+            # Further builds and verdicts wait here, for whichever judge comes free first.
+            self._places = threading.Semaphore(2 * self.capacity)
             threads.callback(self._threads.shutdown, cancel_futures=True)
             self._resources = stack.pop_all()
 
@@ -88,7 +91,8 @@ class Judges(Judge):
         self, candidate: Candidate, problem: Problem | None = None, settings: Settings = DEFAULT_SETTINGS
     ) -> BuildResult:
         try:
-            return self.apply(Judge.build, candidate, problem, settings)
+            with self._places:
+                return self.apply(Judge.build, candidate, problem, settings)
         except NodesLostError as error:
             return BuildResult(candidate=candidate.name, status="judge_error", path=None, message=str(error), wall_s=0)
 
@@ -102,7 +106,8 @@ class Judges(Judge):
         # Files are read here, since a node need not have them.
         problem, candidate = Problem.of(problem), Candidate.of(candidate)
         try:
-            return self.apply(Judge.evaluate, problem, candidate, settings, **options)
+            with self._places:
+                return self.apply(Judge.evaluate, problem, candidate, settings, **options)
         except NodesLostError as error:
             return Verdict(
                 problem=problem.name,

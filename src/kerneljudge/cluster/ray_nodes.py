@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import logging
+import signal
 import socket
 import threading
 import time
@@ -126,6 +127,8 @@ class RayNodes:
     def _stop_judges(self) -> None:
         for seat in list(self._seated):
             self._dismiss(seat)
+        # A call that reached Ray after its shutdown would make it start a cluster of its own.
+        self._roster.wait_until_idle(_CONNECT_TIMEOUT_S)
 
     def _wait_for_judges(self) -> None:
         began = time.monotonic()
@@ -208,6 +211,10 @@ def _connect(address: str) -> None:
                 raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
             # Ray itself tries a dead address for many minutes.
             socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
+        on_termination = signal.getsignal(signal.SIGTERM)
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        # Ray's handler exits before a sweep has written its scores.
+        if signal.getsignal(signal.SIGTERM) != on_termination:
+            signal.signal(signal.SIGTERM, on_termination)
     except (OSError, ValueError, RuntimeError, RayError) as error:
         raise UserError(f"cannot join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from None

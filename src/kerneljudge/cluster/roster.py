@@ -52,6 +52,7 @@ class Roster:
         self._homes: dict[str, Member] = {}
         self._vacant_since = time.monotonic()
         self._closed = False
+        self._in_flight = 0
 
     @property
     def members(self) -> list[Member]:
@@ -73,6 +74,10 @@ class Roster:
             self._closed = True
             self._changed.notify_all()
 
+    def wait_until_idle(self, timeout_s: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._in_flight, timeout_s)
+
     @contextmanager
     def member_for(self, problem: str | None) -> Iterator[Member]:
         with self._changed:
@@ -84,6 +89,7 @@ class Roster:
             home = self._homes.get(problem) if problem else None
             member = min(self._calls, key=lambda one: (self._calls[one] - _WARMTH * (one is home), one is home))
             self._calls[member] += 1
+            self._in_flight += 1
             if problem:
                 self._homes[problem] = member
         try:
@@ -93,5 +99,7 @@ class Roster:
             raise
         finally:
             with self._changed:
+                self._in_flight -= 1
+                self._changed.notify_all()
                 if member in self._calls:
                     self._calls[member] -= 1

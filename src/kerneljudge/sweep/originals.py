@@ -147,6 +147,7 @@ def _as_trajectory(path: Path | None, problem: Problem, model: str, precision: P
         backend="cuda",
         settings=Settings(precision=precision),
         budget=Budget(turns=1),
+        tool_set="single",
         started_at=datetime.now(UTC),
         revisions=() if code is None else (Revision(number=1, code=code, turn=1),),
         final_revision=None if code is None else 1,

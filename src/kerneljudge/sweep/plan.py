@@ -16,7 +16,7 @@ from kerneljudge.judge.settings import Settings
 from kerneljudge.sweep.config import Config, ModelSection, read_config
 from kerneljudge.sweep.manifest import ListedModel, ListedProblem, Manifest, digest, folder_name, level_folder
 from kerneljudge.sweep.selection import Key, select_problems
-from kerneljudge.sweep.summary import Conditions
+from kerneljudge.sweep.summary import Conditions, tools_label
 from kerneljudge.workers.devices import Device, DeviceKind
 
 MOST_RUNS = 1_000_000
@@ -50,7 +50,7 @@ class Plan:
             problem=next(iter(problems.values())),
             settings=Settings(**run.model_dump(include=set(Settings.model_fields))),
             backend=run.backend,
-            tools=run.tools,
+            tools=tools_label(run.tools),
             profile_depth=run.profile,
             budget=Budget(
                 turns=agent.max_turns,
@@ -78,10 +78,11 @@ class Plan:
                 device=device.name,
                 backend=choose_backend(task.backend, device),
                 max_turns=task.usable_budget.turns,
+                tools=tools_label(run.tools),
                 **run.model_dump(include={"rules", "precision", "allow_pytorch_only"}),
             ),
             settings={
-                **run.model_dump(mode="json", include={"timeout_s", "seed", "tools"}),
+                **run.model_dump(include={"timeout_s", "seed"}),
                 **self.config.agent.model_dump(
                     include={"max_tool_calls", "max_tokens", "max_time_s", "history_tokens"}
                 ),

@@ -110,6 +110,7 @@ def _convert(file: _File) -> ours.Trajectory:
         backend="triton" if file.backend == "triton" else "cuda",
         settings=settings,
         budget=ours.Budget(turns=file.max_turns, calls=file.max_tool_calls),
+        tool_set=_tier(file.tools_enabled),
         started_at=file.started_at,
         finished_at=None if status in ("running", "interrupted", "provider_error") else file.finished_at,
         prompt=ours.Prompt(system=system, user=user, tools=tools) if user else None,
@@ -120,6 +121,10 @@ def _convert(file: _File) -> ours.Trajectory:
         chosen="submitted" if final else None,
         verdict=verdict,
     )
+
+
+def _tier(tools: list[str]) -> str:
+    return "submit_kernel" if tools == ["submit_kernel"] else "all" if "profile_kernel" in tools else "default"
 
 
 def _without_verdict(file: _File) -> tuple[ours.RunStatus, str]:

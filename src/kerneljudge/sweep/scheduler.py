@@ -40,8 +40,8 @@ class _SavingError(UserError):
 
 async def work_through(plan: Plan, pending: Sequence[StoredRun], judge: Judge, watcher: Watcher) -> None:
     """Closes the judge at its end: asyncio would otherwise wait for verdicts that nobody wants any more."""
-    # Tools run on these threads, so this bounds how many are at the judge at once.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * judge.capacity, "kerneljudge-tool"))
+    # A thread for each run that is in a tool, so that no quick tool waits behind other runs' verdicts.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(pending), "kerneljudge-tool"))
     queues: dict[str, deque[tuple[StoredRun, int]]] = defaultdict(deque)
     for run in pending:
         assert run.place

@@ -101,10 +101,6 @@ def fast_p_curve(runs: Iterable[RunSummary], ps: Iterable[float]) -> list[Estima
     return [mean([_share_faster(speedups, p) for speedups in problems]) for p in ps]
 
 
-def fast_p(runs: Iterable[RunSummary], p: float) -> Estimate | None:
-    return fast_p_curve(runs, [p])[0]
-
-
 def _board(conditions: Conditions, runs: list[RunSummary], compare: bool) -> Board:
     models = grouped(runs, lambda run: run.model)
     overall = sorted((_score(own, ALL_LEVELS) for own in models.values()), key=_rank)

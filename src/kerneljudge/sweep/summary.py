@@ -27,6 +27,10 @@ class Place(Record):
     sample: int = 0
 
 
+def tools_label(tools: str | tuple[str, ...]) -> str:
+    return tools if isinstance(tools, str) else ",".join(tools)
+
+
 class Conditions(Record):
     """Runs are pooled only where all of these agree."""
 
@@ -37,6 +41,7 @@ class Conditions(Record):
     allow_pytorch_only: bool
     backend: Backend
     max_turns: int
+    tools: str = "default"
 
     @classmethod
     def of(cls, trajectory: Trajectory, judged_by: JudgedBy = "kerneljudge") -> Self:
@@ -45,6 +50,7 @@ class Conditions(Record):
             device=trajectory.device.name,
             backend=trajectory.backend,
             max_turns=trajectory.budget.turns,
+            tools=tools_label(trajectory.tool_set),
             **trajectory.settings.model_dump(include={"rules", "precision", "allow_pytorch_only"}),
         )
 
@@ -56,6 +62,7 @@ class Conditions(Record):
             self.precision,
             "PyTorch-only candidates allowed" if self.allow_pytorch_only else None,
             "1 turn" if self.max_turns == 1 else f"at most {self.max_turns} turns",
+            None if self.tools == "default" else f"tools: {self.tools}",
             None if self.judged_by == "kerneljudge" else f"judged by {self.judged_by}",
         ]
         return ", ".join(filter(None, facts))

@@ -81,7 +81,7 @@ def rehearse(plan: Plan) -> tuple[Standing, list[str]]:
 
 
 def describe(plan: Plan, standing: Standing, devices: list[Device]) -> list[str]:
-    manifest, config, tools = standing.manifest, plan.config, plan.config.run.tools
+    manifest, config = standing.manifest, plan.config
     levels = Counter(f"on level {level}" if level else "without a level" for level, _ in plan.tasks)
     lines = [
         f"{len(plan.specs)} model(s) x {len(plan.tasks):,} problem(s) x {config.run.samples:,} sample(s) = "
@@ -89,7 +89,6 @@ def describe(plan: Plan, standing: Standing, devices: list[Device]) -> list[str]
         f"Models: {', '.join(plan.specs)}",
         f"Problems: {', '.join(f'{count:,} {level}' for level, count in levels.items())}",
         f"Conditions: {manifest.conditions}",
-        f"Tools: {tools if isinstance(tools, str) else ', '.join(tools)}",
     ]
     if address := config.parallelism.ray_address:
         lines.append(f"Judges: {len(devices) or 'those'} on the Ray cluster at {address}")
