@@ -72,7 +72,7 @@ def test_an_ordinary_error_is_placed_on_the_candidates_line(build, old, new, lin
     ("old", "new", "reason"),
     [
         # nvcc accepts these.
-        ("DEVICE", "x[i] = c10::guts::integral_constant_is_elsewhere;", "device unit"),
+        ("DEVICE", "x[i] = sizeof(c10::Scalar);", "device unit"),
         ("HOST", "float y = sinpif(1.f);", "host unit"),
         ("HOST", "auto f = [] __device__() {};", "lambda"),
         # nvcc refuses these, and g++ would not.
@@ -124,7 +124,7 @@ def test_many_long_errors_make_a_short_message(inline):
 
 def test_an_error_in_a_header_is_placed_where_the_source_caused_it():
     output = (
-        "/usr/include/x.h: In instantiation of 'void f(T) [with T = int]':\n"
+        "/usr/include/x.h: In instantiation of 'void error::f(T) [with T = int]':\n"
         "../src/main.cpp:7:3:   required from here\n"
         "/usr/include/x.h:9:1: error: no match\n"
         "ptxas error   : Entry function 'k' uses too much shared data\n"

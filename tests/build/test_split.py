@@ -19,6 +19,7 @@ PIECES = [
     'torch :: Tensor h@ ( torch :: Tensor x ) { auto s = R"x(__global__ )" { )x" ; return ON_HOST@ ; }',
     "constexpr int c@ = IN_BOTH@ + 1'000 ; __device__ int d@ ( ) { return c@ + ON_DEVICE@ ; }",
     "struct S@ { int v ; __device__ S@ ( ) : v { IN_BOTH@ } { ON_DEVICE@ ; } } ;",
+    "typedef enum { e@ = IN_BOTH@ } E@ ; __global__ void k@ ( E@ e ) { ON_DEVICE@ ; }",
     "__host__ __device__ inline int b@ ( ) { return IN_BOTH@ ; }",
     "__device__ float2 operator + ( float2 a , S@ b ) { return ON_DEVICE@ ; }",
     "static std :: vector < int > v@ = { ON_HOST@ } ;",
@@ -96,8 +97,13 @@ def test_a_stub_passes_every_parameter(parameters, passed):
         "#if A\nvoid f() {\n#else\nvoid f(int) {\n#endif\n}",
         "#define TIME(x) x\n__global__ void k() {}\nvoid f() { TIME(k<<<1, 1>>>()); }",
         "__managed__ int x;",
+        "template <class> struct S { static const int n = 1; };"
+        "template <> struct S<int> { static const int n = 2; static const auto type = at::kInt; };"
+        "__global__ void k(int* x) { *x = S<int>::n; }",
+        "__device__ " * 20_000,
     ],
+    ids=lambda text: text[:40],
 )
 def test_what_could_be_split_wrongly_is_refused(text):
     with pytest.raises(Unsupported):
-        Split(Source(text), "cuda.cu")
+        Split(Source(text), "cuda.cu").device()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from kerneljudge.build.errors import IN_HEADER, Error, Rejected, Unsupported, source_line
-from kerneljudge.build.header_index import HeaderIndex, Level
+from kerneljudge.build.header_index import IDENTIFIER, HeaderIndex, Level
 from kerneljudge.build.lexer import Source
 from kerneljudge.build.split.units import DEVICE_LIBRARY, Split, Unit
 
@@ -58,7 +58,7 @@ class Blame:
             names = self._names_at(error)
             if (
                 _LAXER_IN_NVCC.search(error.message)
-                or names & unit.left_out
+                or unit.left_out.intersection(IDENTIFIER.findall(error.message))
                 or any(map(DEVICE_LIBRARY.fullmatch, names))
             ):
                 return True

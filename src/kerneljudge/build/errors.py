@@ -43,7 +43,8 @@ _PLACED_ERROR = [
     re.compile(rf"{_NVCC_PLACE} (?:catastrophic )?error(?: #\d+(?:-D)?)?: (?P<message>.*)"),
 ]
 _OTHER_ERROR = re.compile(
-    r"(?:error|fatal)\s*:\s*(?P<message>.+)|(?P<linker>(?:undefined reference|multiple definition|cannot find ).*)",
+    r"(?:^| )(?:error|fatal) *: +(?P<message>.+)"
+    r"|(?P<linker>(?:undefined reference|multiple definition|cannot find ).*)",
     re.IGNORECASE,
 )
 # Where the candidate's code led to an error that is placed in a header.

@@ -52,7 +52,7 @@ class HostCompiler:
         ending = "\n\n" + f'static_assert(false, "{_END}");' * (MAX_ERRORS + 1)
         options = ["-O2", f"-std=c++{self.groundwork.host.standard}", "-fsyntax-only"]
         step = self._run(steps, self.groundwork.full_header(), options, self._as_asked(), ending)
-        errors = read_errors(step.output, self.request.files)
+        errors = [] if step.ok else read_errors(step.output, self.request.files)
         return [error for error in errors if _END not in error.message]
 
     def slim(self, steps: Steps, prelude: Sequence[str]) -> str:

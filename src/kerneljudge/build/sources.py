@@ -115,7 +115,13 @@ class SourceCompiler:
         unit, cuda, has_extension = split.host(), self.groundwork.cuda, level >= Level.EXTENSION
         assert cuda is not None
         host = HostCompiler(
-            *(self.request, self.flags, self.groundwork, self.file, unit.text, extra, self.reasons),
+            self.request,
+            self.flags,
+            self.groundwork,
+            self.file,
+            unit.text,
+            extra,
+            self.reasons,
             prelude=preludes.cuda_host_prelude(unit.names, has),
             include_dirs=["-isystem", str(cuda.home / "include/cccl")],
         )

@@ -169,7 +169,7 @@ class Syntax:
         while position <= last:
             text = self[position]
             is_enumeration |= text == "enum"
-            in_value = text == "=" or (in_value and text != ",")
+            in_value = text == "=" or (in_value and text not in (",", "}"))
             if not in_value and text.isidentifier() and text not in _NEVER_DECLARED:
                 following = self[position + 1]
                 if following in _AFTER_DECLARED or following in _AFTER_PARAMETERS:

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from kerneljudge.build.errors import Error, Rejected, Unsupported
@@ -37,7 +37,7 @@ class Unit:
     text: str
     # What it mentions, as `lexer.names_in` gives them.
     names: frozenset[str]
-    # What the file declares and this unit lacks.
+    # What the file could declare and this unit lacks.
     left_out: frozenset[str]
     # The headers that the file includes and this unit doesn't.
     headers_left_out: frozenset[str]
@@ -140,6 +140,11 @@ class Split:
             if not (added := {each for each in usable if each.declares & wanted} - kept):
                 break
             kept |= added
+        declared = set().union(*(each.declares for each in kept))
+        for each in self._host_only:
+            # The device would fall back on the primary template without a word.
+            if self._syntax[each.first] == "template" and not each.function and each.declares & declared:
+                raise Unsupported(f"a specialisation of {min(each.declares & declared)} holds host code")
         unit = self._unit(kept, self._uses, _HOST_HEADER, [])
         return Unit(unit.text + ending, frozenset(unit.names | wanted), unit.left_out, unit.headers_left_out)
 
@@ -172,9 +177,13 @@ class Split:
         return Unit(
             text=self._edited([*(Edit(*span) for span in spans), *edits]),
             names=frozenset().union(*(uses[each] for each in kept), *map(self.source.names, conditions)),
-            left_out=frozenset().union(*(each.declares for each in dropped)),
+            left_out=frozenset().union(*map(self._could_declare, dropped)),
             headers_left_out=frozenset(str(each.header) for each in includes),
         )
+
+    def _could_declare(self, declaration: Declaration) -> Set[str]:
+        has_body = declaration.function and declaration.function.body is not None
+        return declaration.declares if has_body else self._uses[declaration]
 
     def _tokens(self, declaration: Declaration) -> Sequence[Token]:
         return self._syntax.tokens[declaration.first : declaration.last + 1]
