@@ -112,7 +112,8 @@ def find_cuda() -> Cuda:
         raise UserError(f"{nvcc} does not say where its toolkit is; set CUDA_HOME to a CUDA toolkit")
     home = (Path(here[1]) / "nvcc").resolve().parents[1]
     versions = sorted(path.name for folder in {p.parents[1] for p in packages} for path in folder.glob("nvidia_*-info"))
-    return Cuda(home, packages, identity=repr((str(home), _output(nvcc, "--version"), versions)))
+    others = tuple(package for package in packages if package.resolve() != home)
+    return Cuda(home, others, identity=repr((str(home), _output(nvcc, "--version"), versions)))
 
 
 @functools.cache
