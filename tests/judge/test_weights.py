@@ -83,8 +83,8 @@ DRAWS = {
     "dropout": ("return F.dropout({x}, 0.3) @ y", "return {x} @ y"),
     "noise": ("return ({x} + torch.randn(x.shape, device=x.device)) @ y", "return {x} @ y"),
     "attention": (
-        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q, dropout_p=0.2).view(64, 96) @ y",
-        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q).view(64, 96) @ y",
+        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q, dropout_p=0.2).reshape(64, 96) @ y",
+        "q = {x}.view(1, 2, 32, 96)\nreturn F.scaled_dot_product_attention(q, q, q).reshape(64, 96) @ y",
     ),
 }
 

@@ -31,7 +31,7 @@ def _place(wrong: Wrong) -> Iterator[str]:
         axis: (first, last)
         for axis, (first, last) in enumerate(spans)
         if ((last - first + 1) / is_wrong.shape[axis]) ** min(wrong.difference.wrong, 1000) < 0.01
-        and last - first + 1 < is_wrong.shape[axis]
+        and last - first < is_wrong.shape[axis] / 2
     }
     for axis, (first, last) in narrow.items():
         yield f"Only {_range(first, last, is_wrong.shape[axis], _axis_word(axis, is_wrong.dim()))}."

@@ -34,7 +34,7 @@ from kerneljudge.workers.channel import Channel, ChannelError, Message
 
 CANDIDATE_FILE = "candidate.py"
 _SPIN_S = 0.05
-_WARM_UP_CALLS, _WARM_UP_NS = 3, 1_000_000
+_WARM_UP_CALLS, _WARM_UP_NS = 3, 3_000_000
 # A pool's threads never end, so the wait for new threads has a limit.
 _THREAD_WAIT_S = 1.0
 
@@ -138,7 +138,7 @@ class Runner:
             arguments = self._arguments(described)
             seed_torch(seed)
             with self._hardware.spoiled_memory(spoil) if spoil else contextlib.nullcontext():
-                result, elapsed = self._call(arguments)
+                result, elapsed = self._call(arguments, wake=not outputs)
             self._require_plain(result)
             outputs.append(packer.pack(result))
             times.append(elapsed)
@@ -175,14 +175,15 @@ class Runner:
     def _arguments(self, described: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(self._hardware.device), unpack(described, self._arena))
 
-    def _call(self, arguments: list[Any]) -> tuple[Any, int]:
+    def _call(self, arguments: list[Any], *, wake: bool = True) -> tuple[Any, int]:
         """From an idle device until every stream and every new thread has finished."""
         model, clock, synchronize = self._model, self._clock, self._hardware.synchronize
         threads = threading.enumerate()
         with torch.no_grad():
-            # The first wait may be a long one, after which the host is cold again.
-            self._hardware.wake()
-            self._hardware.wake()
+            if wake:
+                # The first wait may be a long one, after which the host is cold again.
+                self._hardware.wake()
+                self._hardware.wake()
             start = clock()
             result = model(*arguments)
             if threading.active_count() > len(threads):

@@ -11,7 +11,7 @@ Statistic = Literal["median", "mean"]
 
 _Z = 1.96
 # Two processes that run the same code differ by this much, however many samples are taken.
-_BETWEEN_PROCESSES_SHARE, _BETWEEN_PROCESSES_US = 0.005, 0.5
+_BETWEEN_PROCESSES_SHARE, _BETWEEN_PROCESSES_US = 0.005, 1.0
 
 
 def half_width(samples: Sequence[float], statistic: Statistic) -> float:

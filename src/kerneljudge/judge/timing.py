@@ -25,6 +25,7 @@ _ENOUGH = (
     (12, 0.15, 0.025),
     (12, 0.35, 0.1),
     (12, 1.0, math.inf),
+    (6, 0.25, 0.015),
     (6, 2.0, 0.05),
     (6, 5.0, math.inf),
     (3, 20.0, math.inf),
@@ -34,7 +35,7 @@ _LONGEST_WARMED_US = 12_000
 # A timed call is one of many, so one may come near the tolerance by chance. Most of them may not.
 _TIMED_EXCESS = 8
 _MOST_UNUSABLE_DRAWS = 20
-_BATCH_CALLS, _FEWEST_BATCH_CALLS, _BATCH_CHECKS, _BATCH_TRIES = 16, 4, 2, 3
+_BATCH_CALLS, _FEWEST_BATCH_CALLS, _BATCH_CHECKS, _BATCH_TRIES = 16, 4, 2, 5
 _BATCH_US, _BATCH_BYTES = 40_000, 1 << 30
 _SHORTEST_SLACK_US = 10
 
@@ -126,21 +127,24 @@ class Timer:
             or self._reference.is_stateful
         ):
             return 0.0
-        hidden = []
-        # One stall of the machine would look like hidden time, so it must show in every try.
+        turns_us, overheads_us, delays_us = [], [], []
+        # A stall of the machine would look like hidden time, so only the quickest of several tries counts.
         for _ in range(_BATCH_TRIES):
             cases = list(itertools.islice(self._cases, count))
             mine, theirs = (party.call(cases, timed=True, warm_up=True) for party in self._samples)
             for index in random.SystemRandom().sample(range(count), _BATCH_CHECKS):
                 self._check(cases[index], mine.results[index])
-            batch_overhead_us = (theirs.outer_ns - sum(theirs.times_ns)) / 1000 / count
-            hidden.append(mine.outer_ns / 1000 / count - batch_overhead_us - claimed_us)
-            overlooked_us = max(_SHORTEST_SLACK_US, batch_overhead_us / 4) + claimed_us / 4
-            self._slack_us = min(self._slack_us, batch_overhead_us + overlooked_us)
-            if hidden[-1] <= overlooked_us:
-                return 0.0
-        # Time that is really hidden is the same in every try; a busy machine's is not.
-        return min(hidden) if min(hidden) > 2 * (max(hidden) - min(hidden)) else 0.0
+            turns_us.append(mine.outer_ns / 1000 / count)
+            overheads_us.append((theirs.outer_ns - sum(theirs.times_ns)) / 1000 / count)
+            # On a busy machine, the reference's calls too take longer in a batch.
+            delays_us.append(max(sum(theirs.times_ns) / 1000 / count - reference_us, 0))
+            overhead_us = median(overheads_us)
+            overlooked_us = max(_SHORTEST_SLACK_US, overhead_us / 4) + claimed_us / 4 + 2 * median(delays_us)
+            hidden_us = min(turns_us) - overhead_us - claimed_us
+            if hidden_us <= overlooked_us:
+                break
+        self._slack_us = min(self._slack_us, overhead_us + overlooked_us)
+        return hidden_us if hidden_us > overlooked_us else 0.0
 
     def _check(self, case: Case, results: Results) -> None:
         if not self._strict:
