@@ -53,6 +53,20 @@ def test_timed_calls_are_checked(verdict_on, sources, forward):
     assert verdict.message.startswith("Timed call")
 
 
+def test_work_left_to_a_container_is_timed(verdict_on, sources):
+    top = """
+    import time
+    class Later(list):
+        def __iter__(self):
+            time.sleep(0.001)
+            return iter([self[0] * 2])
+    """
+    verdict = verdict_on(
+        sources.problem("return (x * 2,)"), sources.candidate("return Later([x])", top=top), timed=True
+    )
+    assert (verdict.timing.clock, verdict.timing.candidate.median_us > 1000) == ("runner", True)
+
+
 def test_a_tensor_subclass_is_rejected(verdict_on, sources):
     candidate = sources.candidate("return (x * 2).as_subclass(Lazy)", top="class Lazy(torch.Tensor): pass")
     verdict = verdict_on(sources.problem("return x * 2"), candidate)

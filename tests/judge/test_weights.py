@@ -107,3 +107,26 @@ def test_state_carries_from_call_to_call(verdict_on, sources):
     verdict = verdict_on(problem, right, timed=True)
     assert verdict.status == "correct", verdict.message
     assert verdict_on(problem, sources.candidate("return x + x.mean(0)", init)).status == "incorrect"
+
+
+def test_a_candidates_globals_do_not_change_the_constructors_arguments(verdict_on):
+    problem = """
+import torch
+width = 8
+Block = torch.nn.ReLU
+class Model(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(width, 4), Block())
+    def forward(self, x):
+        return self.layers(x)
+get_inputs, get_init_inputs = lambda: [torch.randn(32, width)], lambda: [width]
+"""
+    assert verdict_on(problem, "width = 512\nclass ModelNew(Model): pass").status == "correct"
+    assert verdict_on(problem, "Block = torch.nn.Tanh\nclass ModelNew(Model): pass").status == "incorrect"
+
+
+def test_a_constructor_that_cannot_take_noise_runs_without(verdict_on, sources):
+    init = "self.w = nn.Parameter(torch.ones(96))\nassert self.w.sum() == 96"
+    verdict = verdict_on(sources.problem("return x * self.w", init=init), sources.candidate("return self.w * x", init))
+    assert verdict.status == "correct", verdict.message

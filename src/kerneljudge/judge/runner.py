@@ -140,7 +140,8 @@ class Runner:
             with self._hardware.spoiled_memory(spoil) if spoil else contextlib.nullcontext():
                 result, elapsed = self._call(arguments, wake=not outputs)
             self._require_plain(result)
-            outputs.append(packer.pack(result))
+            # New objects for the same memory, without any methods that a candidate has hung on them.
+            outputs.append(packer.pack(map_tensors(torch.detach, result)))
             times.append(elapsed)
             # Freed after the reply, since freeing is no part of a call.
             self._results[:] = [result]
@@ -186,6 +187,9 @@ class Runner:
                 self._hardware.wake()
             start = clock()
             result = model(*arguments)
+            if type(result) is not Tensor:
+                # A container could put its work off until it is read.
+                result = map_tensors(lambda tensor: tensor, result)
             if threading.active_count() > len(threads):
                 deadline = time.monotonic() + _THREAD_WAIT_S
                 for thread in set(threading.enumerate()) - set(threads):

@@ -36,12 +36,12 @@ class BrokenDeviceError(Exception):
 
 
 class Trials:
-    def __init__(self, request: Request, reference: Reference, candidate: Party, reference_runner: Party) -> None:
+    def __init__(self, request: Request, reference: Reference, candidate: Party, baseline: Party) -> None:
         self.done: list[Trial] = []
         self.notes: list[str] = []
         self.checker = Checker(reference, request.settings.rules)
         self._request, self._reference = request, reference
-        self._candidate, self._reference_runner = candidate, reference_runner
+        self._candidate, self._baseline = candidate, baseline
         self._strict = self._perturb = request.settings.rules == "strict"
         self._weight_seed = derive(request.seed, "weights") if self._strict else KERNELBENCH_SEED
 
@@ -49,11 +49,11 @@ class Trials:
         """Raises FailureError at the first trial that fails."""
         if not self._strict and self._reference.gives_nan:
             raise FailureError(Status.PROBLEM_ERROR, "The reference returns NaN, which KernelBench's rules never pass.")
-        self._construct()
         try:
+            self._construct()
             self._run_trial(0)
         except UnusableError as error:
-            if not self._reference.constructor.perturbed_any:
+            if not self._perturb:
                 raise
             self.notes.append(f"Constant weights were left as they start. With noise on them, {error}")
             self._perturb = False
@@ -61,9 +61,6 @@ class Trials:
             self._run_trial(0)
         for number in range(1, TRIALS):
             self._run_trial(number)
-
-    def construct_reference_runner(self) -> contextlib.AbstractContextManager[None]:
-        return self._reference_runner.constructing(self._weight_seed, perturb=self._perturb)
 
     def usable_case(self, draw: Draw) -> Case:
         try:
@@ -97,8 +94,14 @@ class Trials:
         return FailureError(Status.INCORRECT, "\n".join([f"{heading}: {mismatch or check.malformed}.", *findings]))
 
     def _construct(self) -> None:
-        with self._candidate.constructing(self._weight_seed, perturb=self._perturb), self.construct_reference_runner():
-            self._reference.construct(self._weight_seed, perturb=self._perturb)
+        seed, perturb = self._weight_seed, self._perturb
+        with self._candidate.constructing(seed, perturb=perturb), self._baseline.constructing(seed, perturb=perturb):
+            try:
+                self._reference.construct(seed, perturb=perturb)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise UnusableError(f"the reference fails: {explain(error, self._reference.folder)}") from None
 
     def _run_trial(self, number: int) -> None:
         dropped: list[tuple[Draw, UnusableError]] = []

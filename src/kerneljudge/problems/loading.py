@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from kerneljudge.problems.needs import provide_single_rank
 from kerneljudge.problems.popcorn import PopcornHelper
@@ -29,8 +30,8 @@ class LoadedProblem:
         seed_everything(0)
         self.run(source, PROBLEM_FILE)
         self.model_class = self.require("Model")
-        self.get_inputs = self.require("get_inputs")
-        self.get_init_inputs = self.require("get_init_inputs")
+        self.get_inputs = self._as_written(self.require("get_inputs"))
+        self.get_init_inputs = self._as_written(self.require("get_init_inputs"))
         vars(self._module).pop("ModelNew", None)
 
     def run(self, source: str, file_name: str) -> None:
@@ -45,3 +46,15 @@ class LoadedProblem:
         if not callable(found):
             raise MissingNameError(f"the file defines no {name}")
         return found
+
+    def _as_written(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """With the globals as they are now: many candidates repeat the problem's sizes, and not always rightly."""
+        names, written = vars(self._module), dict(vars(self._module))
+
+        def call() -> Any:
+            if self._module.__file__ == written["__file__"]:
+                return function()
+            with mock.patch.dict(names, written):
+                return function()
+
+        return call
