@@ -77,7 +77,7 @@ def trace_of():
     return make
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def tools_on():
     """Gives a function that calls a tool by name, as a model does."""
 

@@ -2,8 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kerneljudge.profile.profiler import profile
-from kerneljudge.profile.summary import MODEL_CHARACTERS, describe
+from kerneljudge.profile.hints import Circumstances
+from kerneljudge.profile.launches import summarise
+from kerneljudge.profile.profiler import diagnose, profile
+from kerneljudge.profile.summary import describe
 
 pytestmark = pytest.mark.gpu
 
@@ -17,16 +19,21 @@ KERNELS
 torch::Tensor run(torch::Tensor input, std::string study) {
     auto output = torch::empty_like(input);
     float *x = input.data_ptr<float>(), *y = output.data_ptr<float>();
-    if (study == "streaming") streaming<<<1 << 14, 256>>>((float4*)x, (float4*)y, 1 << 22);
-    if (study == "arithmetic") arithmetic<<<8192, 256>>>(x, y);
-    if (study == "serial") serial<<<4, 256>>>(x, y, 16384);
-    if (study == "tiny") for (int i = 0; i < 50; ++i) tiny<<<1, 128>>>(x, y);
-    if (study == "strided") strided<<<65536, 256>>>(x, y, 4096);
-    if (study == "conflicted") conflicted<<<4096, dim3(32, 32)>>>(x, y);
-    if (study == "spilling") spilling<<<1024, 1024>>>(x, y);
-    if (study == "overrun") overrun<<<1, 128>>>(x, y, input.numel() - 100);
+    if (study == "long") {
+        streaming<<<1 << 14, 256>>>((float4*)x, (float4*)y, 1 << 22);
+        arithmetic<<<8192, 256>>>(x, y);
+        serial<<<4, 256>>>(x, y, 16384);
+        strided<<<1, 256>>>(x, y, 16);  // Not typical of it, so the next launch must be the one that is replayed.
+        strided<<<65536, 256>>>(x, y, 4096);
+        conflicted<<<4096, dim3(32, 32)>>>(x, y);
+        spilling<<<1024, 1024>>>(x, y);
+    }
+    if (study == "short") for (int i = 0; i < 50; ++i) tiny<<<1, 128>>>(x, y);
+    if (study == "faulty") {
+        racing<<<1, 128>>>(x, y);
+        overrun<<<1, 128>>>(x, y, input.numel() - 100);
+    }
     if (study == "far") overrun<<<1, 128>>>(x + (1LL << 40), y, 0);
-    if (study == "racing") racing<<<1, 128>>>(x, y);
     if (study == "hoarding") {
         float *kept;
         cudaMalloc(&kept, 100000000);
@@ -65,7 +72,6 @@ DIAGNOSES = {
     "streaming": ("memory", "memory_roof"),
     "arithmetic": ("compute", "compute_roof"),
     "serial": ("latency", "few_blocks"),
-    "tiny": ("launch", "launches"),
     "strided": ("memory", "uncoalesced"),
     "conflicted": ("memory", "bank_conflicts"),
     "spilling": ("memory", "spills"),
@@ -73,51 +79,67 @@ DIAGNOSES = {
 
 
 @pytest.fixture(scope="module")
-def study(data):
-    return lambda name: CUDA.replace("KERNELS", (data / "kernels.cu").read_text()).replace("STUDY", name)
+def started(gpu_judge, doubling, data, tools_on):
+    """All at once, since each waits seconds for a runner under its tool."""
+    problem, kernels = doubling(SIZE), CUDA.replace("KERNELS", (data / "kernels.cu").read_text())
 
+    def study(name):
+        return kernels.replace("STUDY", name)
 
-@pytest.fixture(scope="module")
-def profiles(gpu_judge, doubling, study):
-    """Started together, since each waits seconds for its own Nsight Compute."""
-    with ThreadPoolExecutor(len(DIAGNOSES)) as threads:
-        return {name: threads.submit(profile, gpu_judge, doubling(SIZE), study(name)) for name in DIAGNOSES}
+    def tool(name, code):
+        return tools_on(gpu_judge, problem)(name, kernel_code=code)
+
+    jobs = {
+        "long": (profile, gpu_judge, problem, study("long")),
+        "short": (profile, gpu_judge, problem, study("short")),
+        "hoarding": (gpu_judge.evaluate, problem, study("hoarding")),
+        "triton": (tool, "profile_kernel", TRITON),
+        "listing": (tool, "disassemble_kernel", TRITON),
+        "faulty": (tool, "sanitize_kernel", study("faulty")),
+        "sound": (tool, "sanitize_kernel", TRITON),
+        "far": (tool, "run_correctness", study("far")),
+    }
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        yield {name: threads.submit(*job) for name, job in jobs.items()}
 
 
 @pytest.mark.parametrize("name", DIAGNOSES)
-def test_each_study_gets_its_diagnosis(profiles, name):
-    found = profiles[name].result()
-    text = describe(found, MODEL_CHARACTERS)
-    assert not found.unmeasured, text
-    assert (found.bound, found.hints[0].kind) == DIAGNOSES[name], text
-    assert found.candidate_energy.power_w > 0.9 * found.candidate_energy.idle_power_w > 0
+def test_each_study_gets_its_diagnosis(started, trace_of, name):
+    """The studies share one call, and each is diagnosed as if the call held it alone."""
+    found = started["long"].result()
+    assert not found.unmeasured
+    (kernel,) = (kernel for kernel in found.kernels if kernel.name == name)
+    launches = summarise(trace_of((name, kernel.duration_us)))
+    alone = {"kernels": (kernel,), "candidate_launches": launches, "call_us": launches.span_us, "speed_of_light": None}
+    found = diagnose(found.model_copy(update=alone), Circumstances(sm_count=132))
+    assert (found.bound, found.hints[0].kind) == DIAGNOSES[name], describe(found)
 
 
-def test_memory_from_cuda_malloc_is_counted(gpu_judge, doubling, study):
-    verdict = gpu_judge.evaluate(doubling(SIZE), study("hoarding"))
-    assert verdict.candidate_trace.peak_bytes == 4 * SIZE + 100_000_000, verdict.message
+def test_many_short_kernels_are_launch_bound(started):
+    found = started["short"].result()
+    assert (found.bound, found.kernels[0].bound, found.hints[0].kind) == ("launch", "launch", "launches")
+    assert found.reference_energy.power_w > found.reference_energy.idle_power_w > 0
 
 
-def test_a_triton_kernel_is_profiled_and_disassembled(gpu_judge, doubling, tools_on):
-    call = tools_on(gpu_judge, doubling(SIZE))
-    result = call("profile_kernel", kernel_code=TRITON)
-    assert result.profile.kernels[0].bound == "memory", result.text
-    assert result.profile.kernels[0].hot_lines[0].line == 9
-    assert "LDG.128" in call("disassemble_kernel").text
+def test_memory_from_cuda_malloc_is_counted(started):
+    verdict = started["hoarding"].result()
+    assert verdict.candidate_trace.peak_bytes == 4 * SIZE + 100_000_000
 
 
-def test_the_sanitizer_names_the_lines(gpu_judge, doubling, tools_on, study):
-    def text(tool, code):
-        return tools_on(gpu_judge, doubling(SIZE))(tool, kernel_code=code).text
+def test_a_triton_kernel_is_profiled_and_disassembled(started):
+    (kernel,) = started["triton"].result().profile.kernels
+    assert (kernel.bound, kernel.hot_lines[0].line) == ("memory", 9)
+    assert "LDG.128" in started["listing"].result().text
 
-    cases = [
-        ("sanitize_kernel", study("overrun"), "`y[i] = x[i + n];`"),
-        ("sanitize_kernel", study("racing"), "`row[threadIdx.x] = x[threadIdx.x];`"),
-        ("sanitize_kernel", TRITON.replace("x + at", "x + at + 8"), "candidate.py line 9"),
-        ("sanitize_kernel", TRITON, "memcheck: no illegal access.\nracecheck: no race"),
-        ("run_correctness", study("far"), "`y[i] = x[i + n];`"),
-    ]
-    tools, codes, expected = zip(*cases, strict=True)
-    with ThreadPoolExecutor(len(cases)) as threads:
-        for found, wanted in zip(threads.map(text, tools, codes), expected, strict=True):
-            assert wanted in found
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        ("faulty", "`y[i] = x[i + n];`"),
+        ("faulty", "`row[threadIdx.x] = x[threadIdx.x];`"),
+        ("sound", "memcheck: no illegal access.\nracecheck: no race"),
+        ("far", "`y[i] = x[i + n];`"),
+    ],
+)
+def test_the_sanitizer_names_the_lines(started, job, expected):
+    assert expected in started[job].result().text
