@@ -74,7 +74,7 @@ def _about_the_call(profile: Profile) -> Iterator[Hint]:
     )
     if light and ceilings and moved > 1.25 * light.compulsory_bytes:
         stake_us = min(1e6 * (moved - light.compulsory_bytes) / ceilings.bytes_per_s, launches.span_us)
-        text = f"The kernels move {size(moved)} through DRAM, where {size(light.compulsory_bytes)} would do."
+        text = f"The kernels move about {size(moved)} through DRAM, where {size(light.compulsory_bytes)} would do."
         yield hint("traffic", stake_us, f"{text} Fuse passes, and reuse data in registers or shared memory.")
 
 
@@ -94,25 +94,18 @@ def _parallelism(kernel: Kernel, given: Circumstances) -> Iterator[_Finding]:
             }.get(kernel.occupancy_limiter or "", f"its blocks have {kernel.block_threads} threads. Try 128 or 256.")
         elif (kernel.waves or 0) >= 1:
             cause = "its warps end early or unevenly. Give each thread more, and equal, work."
-        share = (1 - achieved_pct / _LOW_OCCUPANCY_PCT) * _stalled(
-            kernel, "long_scoreboard", "short_scoreboard", "wait"
-        )
+        waiting = _stalled(kernel, "long_scoreboard", "short_scoreboard", "wait")
+        share = (1 - achieved_pct / _LOW_OCCUPANCY_PCT) * waiting
         yield "occupancy", share, f"has {percent(achieved_pct)} occupancy, as {cause}"
     if share := _stalled(kernel, "barrier"):
         text = f"waits at barriers in {percent(100 * share)} of warp samples."
-        yield (
-            "barriers",
-            share * _unused(kernel),
-            f"{text} Spread the work between them over all threads, or use fewer.",
-        )
+        advice = "Spread the work between them over all threads, or use fewer."
+        yield "barriers", share * _unused(kernel), f"{text} {advice}"
     if share := _stalled(kernel, "long_scoreboard"):
         text = f"waits for global memory in {percent(100 * share)} of warp samples."
+        advice = "Issue several independent, wide loads before using one."
         # Halved, as it is also the symptom of the causes that other hints name.
-        yield (
-            "load_latency",
-            share * _unused(kernel) / 2,
-            f"{text} Issue several independent, wide loads before using one.",
-        )
+        yield "load_latency", share * _unused(kernel) / 2, f"{text} {advice}"
 
 
 def _accesses(kernel: Kernel) -> Iterator[_Finding]:
