@@ -83,6 +83,14 @@ def test_what_spoils_no_verdict_is_a_note(judge):
     assert "jittered shapes" in audit.notes[1]
 
 
+def test_running_out_of_memory_in_an_experiment_is_no_flaw(judge):
+    # Only the variation that triples the inputs reaches the error.
+    top = "def fit(x):\n    if x.std() > 2.5:\n        raise torch.OutOfMemoryError\n    return x"
+    audit = judge.audit(problem("fit(x).tanh()", top=top))
+    assert audit.flaws == ()
+    assert "ended early" in audit.notes[0]
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

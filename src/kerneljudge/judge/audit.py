@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from kerneljudge.problems.variations import Variation
 _UNSTABLE_SHARE, _UNSTABLE_MOVE = 0.05, 0.01
 _UNSTABLE_UNITS = 32
 _NOISE = 1e-3
+_SAMPLE_ELEMENTS = 1 << 22
 # One empty launch, and the wait for it, take about half of this.
 _SHORTEST_CALL_US = 20
 # A few operators on so little data spend their time in Python, which may take longer than that.
@@ -42,12 +43,14 @@ class Auditor:
 
     def run(self) -> Audit:
         try:
-            self._base = self._first_case()
-        except Exception as error:
-            kind = FlawKind.NON_FINITE if isinstance(error, UnusableError) else FlawKind.REFERENCE_FAILS
-            self._flag(kind, f"On some inputs: {explain(error, self._reference.folder)}")
-        else:
             self._examine()
+        except torch.OutOfMemoryError:
+            # The experiments hold more copies than a verdict does, so this is no flaw of the problem.
+            self._notes.append("The audit ended early: its experiments do not fit in this GPU's memory.")
+        except UnusableError as error:
+            self._flag(FlawKind.NON_FINITE, f"On some inputs, {error}.")
+        except Exception as error:
+            self._flag(FlawKind.REFERENCE_FAILS, f"It fails in some calls: {explain(error, self._reference.folder)}")
         return Audit(flaws=tuple(self._flaws), notes=tuple(self._notes))
 
     def _first_case(self) -> Case:
@@ -61,9 +64,12 @@ class Auditor:
         return reference.case(draw)
 
     def _examine(self) -> None:
+        self._base = self._first_case()
         self._probe = Probe(self._reference, self._base)
         self._written = self._probe.written
-        if names := [name for name, value in self._written.items() if not value.double().isfinite().all()]:
+        if names := [
+            name for name, value in self._written.items() if value.itemsize > 1 and not value.isfinite().all()
+        ]:
             self._flag(FlawKind.NON_FINITE, f"NaN or infinities stand in {_listing(names)}.")
         self._measure_work()
         if self._is_repeatable() and self._is_stable() and not self._is_constant():
@@ -178,23 +184,32 @@ class Auditor:
     def _flag(self, kind: FlawKind, message: str) -> None:
         self._flaws.append(Flaw(kind=kind, message=message))
 
-    def _attempt(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
         """The problem's code may fail in any way on other values. That ends one experiment, not the audit."""
         self._report_progress()
-        return contextlib.suppress(Exception)
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return
 
 
 def _moved_share(before: Tensor, after: Tensor, move: float) -> float:
     if before.shape != after.shape or not before.numel():
         return 0.0
-    if not before.is_floating_point():
-        return float((before != after).float().mean())
-    before, after = (values.float().nan_to_num(0, 0, 0) for values in (before, after))
+    move = move if before.is_floating_point() else 0
+    before, after = _sample(before), _sample(after)
     return float(((before - after).abs() > move * (before.abs() + _size(before))).float().mean())
 
 
 def _size(values: Tensor) -> float:
-    return float(values.float().nan_to_num(0, 0, 0).abs().mean())
+    return float(_sample(values).abs().mean())
+
+
+def _sample(values: Tensor) -> Tensor:
+    return values.flatten()[:: values.numel() // _SAMPLE_ELEMENTS | 1].double().nan_to_num(0, 0, 0)
 
 
 def _listing(names: list[str]) -> str:
