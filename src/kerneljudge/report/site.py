@@ -1,6 +1,5 @@
 """A folder of stored runs as a static site. Writing it again redoes only the pages whose runs changed."""
 
-import gc
 import itertools
 import multiprocessing
 import signal
@@ -126,16 +125,13 @@ def _map(function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], processes
     processes = min(processes, len(tasks) // _PAGES_PER_TASK)
     if processes < 2:
         return list(itertools.starmap(function, tasks))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _ignore_interrupts) as pool:
         return list(pool.map(function, *zip(*tasks, strict=True), chunksize=_PAGES_PER_TASK))
 
 
-def _start_worker() -> None:
+def _ignore_interrupts() -> None:
     # Only the parent answers Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # A run is thousands of short-lived objects, and collecting at the default rate takes a tenth of the time.
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
