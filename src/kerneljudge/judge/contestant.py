@@ -38,7 +38,7 @@ class Contestant:
         lease: Lease,
         worker: Worker | None = None,
     ) -> None:
-        self.worker = worker or pool.take()
+        self.worker = worker or pool.take().result()
         self.builds: list[Build] = []
         # What each of `builds` was made from.
         self.requests: list[BuildRequest] = []

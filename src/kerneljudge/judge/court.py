@@ -40,9 +40,13 @@ class Court:
         self._workers: list[Worker] = []
 
     def open(self, lease: Lease, timeout_s: float) -> None:
-        for _ in range(2):
-            self._workers.append(self._pool.take())
-        self._referee, self._baseline = self._workers
+        taken = [self._pool.take(), self._pool.take()]
+        try:
+            self._referee, self._baseline = self._workers = [worker.result() for worker in taken]
+        except BaseException:
+            for worker in taken:
+                self._pool.discard(worker)
+            raise
         problem = {"source": self.docket.problem.source, "precision": self.docket.precision}
         referees, runners = Channel.pair()
         with lease.holding("shared"), contextlib.closing(referees), contextlib.closing(runners):

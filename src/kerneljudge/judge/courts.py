@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -17,6 +18,8 @@ _GPU_SEATS = 3
 # An idle court holds two GPU contexts, about a gigabyte.
 _GPU_BYTES_PER_IDLE_COURT = 8 << 30
 _IDLE_CPU_COURTS = 4
+# A second court for one problem costs as much as a few verdicts, so it opens only for a longer queue.
+_PATIENCE_S = 3.0
 
 
 class Courts:
@@ -27,8 +30,10 @@ class Courts:
             max(device.memory_bytes // _GPU_BYTES_PER_IDLE_COURT, 1) if device.memory_bytes else _IDLE_CPU_COURTS
         )
         self._free_seats = threading.Semaphore(self._seats)
-        self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._queue, self._changed = threading.Lock(), threading.Condition()
         self._idle: list[Court] = []
+        self._sitting: Counter[Docket] = Counter()
+        self._expected: Counter[Docket] = Counter()
         self._surveys: dict[Docket, Future[Survey]] = {}
         self._threads = ThreadPoolExecutor(self._seats, "kerneljudge-court")
 
@@ -36,60 +41,76 @@ class Courts:
         self._threads.shutdown()
         self._evict(keep=0)
 
-    def survey(self, docket: Docket, timeout_s: float, *, alone: bool = False) -> Future[Survey]:
-        """Open a court in the background, unless one is open: that overlaps the candidate's build."""
+    @contextlib.contextmanager
+    def expecting(self, docket: Docket, timeout_s: float, *, alone: bool = False) -> Iterator[Future[Survey]]:
+        """Open a court in the background, which overlaps the candidate's build, unless one is open.
+
+        No more problems are expected at once than can stay open; else each would close the one before it.
+        """
 
         def open_court() -> Survey:
             with self.sitting(docket, Lease(self._device), timeout_s, alone=alone) as court:
                 return court.survey
 
-        with self._lock:
-            known = self._surveys.get(docket)
-            if known is None or (known.done() and known.exception()):
-                known = self._surveys[docket] = self._threads.submit(open_court)
-            return known
+        with self._changed:
+            self._changed.wait_for(lambda: docket in self._expected or len(self._expected) < self._most_idle)
+            opening = self._surveys.get(docket)
+            if opening is None or (opening.done() and opening.exception()):
+                opening = self._surveys[docket] = self._threads.submit(open_court)
+            self._expected[docket] += 1
+        try:
+            yield opening
+        finally:
+            with self._changed:
+                self._expected -= Counter([docket])
+                self._changed.notify_all()
 
     @contextlib.contextmanager
     def sitting(self, docket: Docket, lease: Lease, timeout_s: float, *, alone: bool) -> Iterator[Court]:
         """`alone` waits until no other court sits, and closes the idle ones, for their memory."""
-        with self._seated(self._seats if alone else 1, lease):
-            with self._lock:
-                court = next((court for court in reversed(self._idle) if court.docket == docket), None)
-                if court:
-                    self._idle.remove(court)
+        start = time.monotonic()
+        with self._holding(docket, most=1 if alone else self._seats) as court, contextlib.ExitStack() as seats:
+            with self._queue:
+                for _ in range(self._seats if alone else 1):
+                    seats.enter_context(self._free_seats)
+            lease.waited_s += time.monotonic() - start
             if alone:
                 wait(self._evict(keep=0))
-            court = court or Court(docket, self._pool)
-            try:
-                if not court.is_sound:
-                    court.open(lease, timeout_s)
-                yield court
-            finally:
-                if court.is_sound:
-                    with self._lock:
-                        self._idle.append(court)
-                else:
-                    court.close()
-                    with self._lock:
-                        self._surveys.pop(docket, None)
-                self._evict(keep=self._most_idle)
+            if not court.is_sound:
+                court.open(lease, timeout_s)
+            yield court
 
     @contextlib.contextmanager
-    def _seated(self, seats: int, lease: Lease) -> Iterator[None]:
-        start = time.monotonic()
-        with contextlib.ExitStack() as taken:
-            with self._queue:
-                for _ in range(seats):
-                    taken.enter_context(self._free_seats)
-            lease.waited_s += time.monotonic() - start
-            yield
+    def _holding(self, docket: Docket, most: int) -> Iterator[Court]:
+        def idle() -> Court | None:
+            return next((court for court in reversed(self._idle) if court.docket == docket), None)
+
+        with self._changed:
+            self._changed.wait_for(lambda: idle() or not self._sitting[docket], _PATIENCE_S)
+            self._changed.wait_for(lambda: idle() or self._sitting[docket] < most)
+            if court := idle():
+                self._idle.remove(court)
+            court = court or Court(docket, self._pool)
+            self._sitting[docket] += 1
+        try:
+            yield court
+        finally:
+            with self._changed:
+                self._sitting -= Counter([docket])
+                if court.is_sound:
+                    self._idle.append(court)
+                else:
+                    court.close()
+                    self._surveys.pop(docket, None)
+                self._evict(keep=self._most_idle)
+                self._changed.notify_all()
 
     def _evict(self, keep: int) -> list[Future[None]]:
-        with self._lock:
+        with self._changed:
+            # Those that nobody waits for go first, and of them the longest unused.
+            self._idle.sort(key=lambda court: court.docket in self._expected)
             surplus = max(len(self._idle) - keep, 0)
             evicted, self._idle = self._idle[:surplus], self._idle[surplus:]
-            still_open = {court.docket for court in self._idle}
-            for court in evicted:
-                if court.docket not in still_open:
-                    self._surveys.pop(court.docket, None)
+            for docket in {court.docket for court in evicted} - {court.docket for court in self._idle}:
+                self._surveys.pop(docket, None)
         return [closing for court in evicted for closing in court.close()]

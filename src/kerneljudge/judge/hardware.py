@@ -24,6 +24,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 _FLUSH_CACHES = 4
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocator has an exception of its own; any other CUDA call gives cudaErrorMemoryAllocation."""
+    return isinstance(error, torch.OutOfMemoryError) or getattr(error, "error_code", None) == 2
+
+
 class Hardware:
     def __init__(self, kind: str) -> None:
         self.is_gpu = kind == "cuda"

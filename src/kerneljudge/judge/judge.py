@@ -104,8 +104,11 @@ class Judge:
     def describe(self, problem: Problem, settings: Settings = DEFAULT_SETTINGS) -> Description:
         """Raises ProblemError if the reference fails."""
         try:
-            with self._failing_softly():
-                return self._courts.survey(Docket(problem, settings.precision), settings.timeout_s).result().description
+            with (
+                self._serving(),
+                self._courts.expecting(Docket(problem, settings.precision), settings.timeout_s) as opening,
+            ):
+                return opening.result().description
         except FailureError as failure:
             raise (ProblemError if failure.status == Status.PROBLEM_ERROR else UserError)(failure.message) from None
 
@@ -114,10 +117,9 @@ class Judge:
         problem, lease, timeout_s = Problem.of(problem), Lease(self.device), settings.timeout_s
         try:
             with (
-                self._failing_softly(),
+                self._serving(),
                 self._courts.sitting(Docket(problem, settings.precision), lease, timeout_s, alone=True) as court,
             ):
-                self._pool.top_up()
                 audit = court.audit(settings.seed or 0, lease, timeout_s)
         except FailureError as failure:
             if failure.status != Status.PROBLEM_ERROR:
@@ -132,14 +134,13 @@ class Judge:
         account = self._open_account(candidate)
         status, message = "ok", "The file loads and defines ModelNew."
         try:
-            with self._failing_softly(), self._contestant(candidate, settings, account) as contestant:
+            with self._serving(), self._contestant(candidate, settings, account) as contestant:
                 contestant.load(problem or BLANK_PROBLEM)
         except FailureError as failure:
             if failure.status == Status.PROBLEM_ERROR:
                 raise ProblemError(failure.message) from None
             is_kept = failure.status in (Status.TIMEOUT, Status.JUDGE_ERROR)
             status, message = failure.status.value if is_kept else "compile_error", failure.message
-        self._pool.top_up()
         if failed := failed_build(account.builds):
             status, message = "compile_error", failed.message
         return BuildResult.model_validate(
@@ -166,7 +167,6 @@ class Judge:
         seed = secrets.randbits(_SEED_BITS) if settings.seed is None else settings.seed
         account = self._open_account(candidate)
         findings = self._find(problem, candidate, Request(settings=settings, seed=seed, timed=timed), account)
-        self._pool.top_up()
         return Verdict(
             problem=problem.name,
             candidate=candidate.name,
@@ -175,6 +175,7 @@ class Judge:
             rules=settings.rules,
             precision=settings.precision,
             allow_pytorch_only=settings.allow_pytorch_only,
+            timeout_s=settings.timeout_s,
             seed=seed,
             **conclude(findings, candidate, account.builds, settings),
         )
@@ -221,9 +222,8 @@ class Judge:
     def runner(self, candidate: Candidate, settings: Settings, worker: Worker | None = None) -> Iterator[Contestant]:
         """A runner without a referee, for measurements. Its failures are raised as FailureError."""
         account = self._open_account(candidate)
-        with self._failing_softly(), self._contestant(candidate, settings, account, worker) as contestant:
+        with self._serving(), self._contestant(candidate, settings, account, worker) as contestant:
             yield contestant
-        self._pool.top_up()
 
     def runner_folders(self) -> list[Path]:
         return [self._builder.support_dir, *toolchain_folders()]
@@ -233,7 +233,7 @@ class Judge:
         docket, alone = Docket(problem, request.settings.precision), False
         while True:
             try:
-                with self._failing_softly():
+                with self._serving():
                     findings = self._hear(docket, candidate, request, account, alone=alone)
             except FailureError as failure:
                 findings = Findings(status=failure.status, message=failure.message, out_of_memory=failure.out_of_memory)
@@ -251,8 +251,10 @@ class Judge:
         self, docket: Docket, candidate: Candidate, request: Request, account: _Account, *, alone: bool
     ) -> Findings:
         timeout_s = request.settings.timeout_s
-        opening = self._courts.survey(docket, timeout_s, alone=alone)
-        with self._contestant(candidate, request.settings, account) as contestant:
+        with (
+            self._courts.expecting(docket, timeout_s, alone=alone) as opening,
+            self._contestant(candidate, request.settings, account) as contestant,
+        ):
             try:
                 contestant.load(docket.problem)
             finally:
@@ -287,10 +289,11 @@ class Judge:
                 account.building_s += contestant.building_s
 
     @contextlib.contextmanager
-    def _failing_softly(self) -> Iterator[None]:
+    def _serving(self) -> Iterator[None]:
         """Losing a worker or the fork server costs one verdict. Closing the judge is no verdict at all."""
         try:
-            yield
+            with self._pool.serving():
+                yield
         except (ServerStoppedError, ChannelError, OSError) as error:
             raise FailureError(Status.JUDGE_ERROR, f"The judge lost a worker: {error}") from None
         finally:

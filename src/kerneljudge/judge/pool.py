@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from kerneljudge.workers.leases import Lease
 # A new problem takes three at once: its referee, its reference's runner and a candidate's.
 _SPARES = 3
 _START_TIMEOUT_S = 120
+# A judge that was made for one batch is closed within this time, and needs no spares.
+_CLOSING_S = 0.03
 
 
 class WorkerPool:
@@ -27,6 +30,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(64, "kerneljudge-worker")
         self._spares: deque[Future[Worker]] = deque()
         self._closed = self._has_triton = False
+        self._requests = 0
         self._start_server()
 
     def close(self) -> None:
@@ -44,8 +48,8 @@ class WorkerPool:
                 self._server.preload("kerneljudge.judge.preload:preload_triton")
                 self._discard_spares()
 
-    def take(self) -> Worker:
-        """Call this without a lease, since starting a worker takes one."""
+    def take(self) -> Future[Worker]:
+        """Wait for it without a lease, since starting a worker takes one."""
         with self._lock:
             if self._closed:
                 raise self._server.stopped()
@@ -53,14 +57,23 @@ class WorkerPool:
                 self._discard_spares()
                 self._server.close()
                 self._start_server()
-            self._top_up()
-            spare = self._spares.popleft()
-        return spare.result()
+            return self._spares.popleft() if self._spares else self._threads.submit(self._start_worker, self._server)
 
-    def top_up(self) -> None:
+    def discard(self, taken: Future[Worker]) -> None:
+        taken.add_done_callback(lambda spare: spare.exception() or self.retire(spare.result()))
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around each request. Spares are started after the last: a GPU starts only a few contexts a second."""
         with self._lock:
-            if not self._closed:
-                self._top_up()
+            self._requests += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests -= 1
+                if not self._requests and not self._closed:
+                    self._threads.submit(self._top_up)
 
     def retire(self, worker: Worker) -> Future[None]:
         """Close it in the background: giving a GPU context back takes a while, and disturbs timings."""
@@ -82,12 +95,14 @@ class WorkerPool:
         self._has_triton = False
 
     def _top_up(self) -> None:
-        while len(self._spares) < _SPARES:
-            self._spares.append(self._threads.submit(self._start_worker, self._server))
+        time.sleep(_CLOSING_S)
+        with self._lock:
+            while len(self._spares) < _SPARES and not self._closed:
+                self._spares.append(self._threads.submit(self._start_worker, self._server))
 
     def _discard_spares(self) -> None:
         while self._spares:
-            self._spares.pop().add_done_callback(lambda spare: spare.exception() or self.retire(spare.result()))
+            self.discard(self._spares.pop())
 
     def _start_worker(self, server: ForkServer) -> Worker:
         environment = {"CUDA_VISIBLE_DEVICES": self._device.uuid or ""}
@@ -106,9 +121,11 @@ def start_device(worker: Worker, device: Device) -> Worker:
         worker.wait_until_started()
         with Lease(device).holding("shared"):
             worker.channel.send({"device": device.kind})
-            error = worker.channel.receive(timeout_s=_START_TIMEOUT_S).get("error")
-        if error:
-            raise UserError(f"PyTorch cannot use the GPU: {error}")
+            reply = worker.channel.receive(timeout_s=_START_TIMEOUT_S)
+        if reply.get("out_of_memory"):
+            raise FailureError(Status.JUDGE_ERROR, "The GPU has no memory left for a worker.", out_of_memory=True)
+        if "error" in reply:
+            raise UserError(f"PyTorch cannot use the GPU: {reply['error']}")
     except (ChannelError, TimeoutError):
         with contextlib.closing(worker):
             message = f"A worker {worker.kill()} as it started. {worker.output(last_bytes=600)}"

@@ -22,7 +22,7 @@ from kerneljudge.build import shim, triton_stubs
 from kerneljudge.build.records import BuildRequest
 from kerneljudge.judge import arena, trace
 from kerneljudge.judge.failures import explain
-from kerneljudge.judge.hardware import DTYPES, Hardware
+from kerneljudge.judge.hardware import DTYPES, Hardware, is_out_of_memory
 from kerneljudge.judge.masking import apply_mask
 from kerneljudge.judge.packing import Packer, UnsupportedValueError, unpack
 from kerneljudge.judge.verdict import Status
@@ -215,7 +215,7 @@ class Runner:
 
     def _failure(self, error: BaseException, operation: str) -> Message:
         status, message = Status.RUNTIME_ERROR, explain(error, self._folder)
-        out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        out_of_memory = is_out_of_memory(error)
         if isinstance(error, RuleBrokenError):
             status, message = Status.REJECTED, str(error)
         elif isinstance(error, UnsupportedValueError):

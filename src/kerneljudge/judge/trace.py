@@ -25,7 +25,7 @@ _PYTORCH_NAMESPACES = ("aten::", "prim::", "prims::", "mkldnn::", "mkl::", "indu
 
 def prepare(hardware: Hardware) -> None:
     """Pay for the profiler's start now. From here on, this process's launches are slower."""
-    record(hardware.wake, hardware)
+    record(record_function(_EXTENSION_PREFIX)(hardware.wake), hardware)
 
 
 def record(

@@ -3,9 +3,11 @@
 from enum import StrEnum
 from typing import Literal
 
+from pydantic import Field
+
 from kerneljudge.build.records import BuildPath, Diagnostic
 from kerneljudge.common.records import Record
-from kerneljudge.judge.settings import Precision, Rules
+from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S, Precision, Rules
 from kerneljudge.workers.devices import Device
 
 # Of a launch's name, in characters.
@@ -32,6 +34,7 @@ class Errors(Record):
 
     max_abs: float
     mean_abs: float
+    # Where the reference is not zero.
     max_rel: float
 
 
@@ -87,8 +90,9 @@ class Launch(Record):
     name: str
     kind: Literal["kernel", "copy"]
     own: bool
-    start_us: float
-    duration_us: float
+    # Bounded, as they come from a runner.
+    start_us: float = Field(ge=0, le=1e12)
+    duration_us: float = Field(ge=0, le=1e12)
 
 
 class Trace(Record):
@@ -110,6 +114,7 @@ class Verdict(Record):
     rules: Rules
     precision: Precision | None
     allow_pytorch_only: bool
+    timeout_s: float = DEFAULT_TIMEOUT_S
     seed: int
     build_path: BuildPath | None = None
     diagnostics: tuple[Diagnostic, ...] = ()

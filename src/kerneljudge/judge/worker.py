@@ -3,7 +3,7 @@
 import os
 import pkgutil
 
-from kerneljudge.judge.hardware import Hardware
+from kerneljudge.judge.hardware import Hardware, is_out_of_memory
 from kerneljudge.judge.referee import Referee
 from kerneljudge.judge.runner import Runner
 from kerneljudge.workers.channel import Channel
@@ -18,7 +18,7 @@ def main(supervisor: Channel) -> None:
     try:
         hardware = Hardware(kind)
     except (RuntimeError, AssertionError) as error:
-        supervisor.send({"error": str(error).strip().splitlines()[0]})
+        supervisor.send({"error": str(error).strip().splitlines()[0], "out_of_memory": is_out_of_memory(error)})
         return
     supervisor.send({})
     role = supervisor.receive()["role"]

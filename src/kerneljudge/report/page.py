@@ -64,7 +64,6 @@ def _page(
     problem_file = _file_name(problem.name)
     if problem_file == kernel_file:
         problem_file = f"problem_{problem_file}"
-    timeout_s = run.settings.timeout_s if run else DEFAULT_TIMEOUT_S
     return render(
         "run.html",
         run=run,
@@ -76,7 +75,7 @@ def _page(
         problem_file=problem_file,
         kernel=kernel,
         kernel_file=kernel_file,
-        command=verdict and _command(verdict, problem_file, kernel_file, timeout_s),
+        command=verdict and _command(verdict, problem_file, kernel_file),
     )
 
 
@@ -85,13 +84,13 @@ def _file_name(name: str) -> str:
     return re.sub(r"^[-.]|[^\w.-]", "_", Path(name).name.removesuffix(".py")) + ".py"
 
 
-def _command(verdict: Verdict, problem_file: str, kernel_file: str, timeout_s: float) -> str:
+def _command(verdict: Verdict, problem_file: str, kernel_file: str) -> str:
     words = ["kerneljudge", "eval", problem_file, kernel_file]
     words += ["--device", verdict.device.kind, "--rules", verdict.rules, "--seed", str(verdict.seed)]
     if verdict.precision:
         words += ["--precision", verdict.precision]
-    if timeout_s != DEFAULT_TIMEOUT_S:
-        words += ["--timeout", f"{timeout_s:g}"]
+    if verdict.timeout_s != DEFAULT_TIMEOUT_S:
+        words += ["--timeout", f"{verdict.timeout_s:g}"]
     if verdict.allow_pytorch_only:
         words.append("--allow-pytorch-only")
     return shlex.join(words)
