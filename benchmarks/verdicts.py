@@ -131,9 +131,7 @@ def real_solutions(judge: Judge, checkout: Path, files: list[Path]) -> float:
         problem = find_problem(f"{checkout}:level{level}/{number}")
         first_s, _ = stopwatch(judge.describe, problem)
         seconds, verdict = stopwatch(judge.evaluate, problem, Candidate.from_file(path))
-        print(
-            f"  {path.name}: {verdict.status}, {verdict.build_path}, {seconds:.2f} s (opening its problem {first_s:.2f} s)"
-        )
+        print(f"  {path.name}: {verdict.status}, {verdict.build_path}, {seconds:.2f} s (opening: {first_s:.2f} s)")
         if verdict.build_path != "cached":
             times.setdefault(verdict.status, []).append(seconds)
     for status, seconds in times.items():

@@ -185,7 +185,7 @@ def test_a_variation_that_the_reference_cannot_take_is_dropped(verdict_on, sourc
     verdict = verdict_on(sources.problem("return x.log()", "torch.rand(64, 96) + 0.1"), SELF)
     assert verdict.status == "correct"
     assert [trial.variation for trial in verdict.trials][1:4] == ["as written", "times 3", "a scale per row"]
-    assert "With inputs random signs, the reference gives NaN" in verdict.notes[0]
+    assert 'On "random signs", the reference gives NaN' in verdict.notes[0]
 
 
 def test_indices_made_from_random_numbers_stay_in_range(verdict_on, sources):

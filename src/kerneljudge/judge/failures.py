@@ -53,7 +53,9 @@ def explain(error: BaseException, folder: Path) -> str:
     lines = [line for line in text.strip().splitlines() if not line.startswith(_BOILERPLATE)]
     cause = shorten("\n".join(lines).replace(f"{folder}/", ""))
     shown = [f"  {path.name} line {number}: {(line or '').strip()[:200]}" for path, number, line in places]
-    return "\n".join([f"{type(error).__name__}: {cause}".removesuffix(": "), *shown[-_FRAMES_SHOWN:]])
+    # Our own exceptions' names tell a reader nothing.
+    kind = "" if type(error).__module__.startswith("kerneljudge.") else f"{type(error).__name__}: "
+    return "\n".join([(kind + cause).removesuffix(": "), *shown[-_FRAMES_SHOWN:]])
 
 
 def shorten(text: str, limit: int = MESSAGE_LIMIT) -> str:

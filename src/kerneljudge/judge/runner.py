@@ -133,7 +133,9 @@ class Runner:
         """With a key, the inputs wait at the end of the arena, masked."""
         if key is not None:
             self._unmask(self._arena[-outputs_at:], self._arena[:outputs_at], key)
-        packer, outputs, times, result = Packer(self._arena, outputs_at), [], [], None
+        packer, result = Packer(self._arena, outputs_at), None
+        outputs: list[Any] = []
+        times: list[int] = []
         for described, seed in zip(inputs, seeds, strict=True):
             arguments = self._arguments(described)
             seed_torch(seed)

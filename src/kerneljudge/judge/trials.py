@@ -77,7 +77,7 @@ class Trials:
     def mismatch(self, case: Case, check: Check, where: str, findings: list[str]) -> FailureError:
         """Records the failed call as a trial, and words it."""
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(case.inputs)[:6])
-        heading, mismatch = f"{where} (inputs {case.draw}; shapes {shapes})", None
+        heading, mismatch = f"{where} (inputs: {case.draw}; shapes {shapes})", None
         if wrong := check.wrong:
             difference, findings = wrong.difference, find_patterns(wrong) + findings
             mismatch = Mismatch(
@@ -115,7 +115,7 @@ class Trials:
             if dropped:
                 first, cause = dropped[0][0], str(dropped[0][1]).splitlines()[0]
                 shapes = " at the central shape" if first.jitter and not draw.jitter else ""
-                self.notes.append(f"Trial {number + 1} used inputs {draw}{shapes}. With inputs {first}, {cause}")
+                self.notes.append(f'Trial {number + 1} used "{draw}"{shapes}. On "{first}", {cause}')
             if check.wrong and number == 0 and self._strict:
                 results, check = self._with_weights_by_name(case, results, check)
             if not check.passed:
