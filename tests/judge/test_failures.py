@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -81,6 +82,12 @@ def test_a_broken_reference_blames_no_candidate(verdict_on, any_judge, sources, 
     verdict = verdict_on(problem, "def broken(:")
     assert (verdict.status, reward(verdict)) == ("problem_error", None)
     assert expected in verdict.message
+
+
+def test_a_full_disk_is_nobodys_verdict(judge, sources, problem, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=0))
+    with pytest.raises(UserError, match="is full"):
+        judge.evaluate(problem, sources.candidate(RIGHT))
 
 
 def test_describe(judge, sources):

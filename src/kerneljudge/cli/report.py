@@ -5,14 +5,23 @@ from typing import Annotated
 
 import typer
 
+from kerneljudge.cli import options
 
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with one run or many.")]) -> None:
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with one run or many.")],
+    json: options.JsonOption = False,
+) -> None:
     """Write DIR/index.html: a run's page, or a sweep's leaderboard with a page for each problem and run.
 
-    Example: kerneljudge report runs/first
+    \b
+    Example:
+      kerneljudge report runs/first
     """
     import os
+    from json import dumps
 
     from kerneljudge.report.site import write_report
 
-    print(write_report(folder, processes=len(os.sched_getaffinity(0))))
+    page = write_report(folder, processes=len(os.sched_getaffinity(0)))
+    print(dumps({"page": str(page)}) if json else page)

@@ -1,6 +1,8 @@
 """Workers that have already started their device, so that no verdict waits for that."""
 
 import contextlib
+import shutil
+import tempfile
 import threading
 import time
 from collections import deque
@@ -19,6 +21,7 @@ from kerneljudge.workers.leases import Lease
 # A new problem takes three at once: its referee, its reference's runner and a candidate's.
 _SPARES = 3
 _START_TIMEOUT_S = 120
+_LEAST_FREE_BYTES = 32 << 20
 # A judge that was made for one batch is closed within this time, and needs no spares.
 _CLOSING_S = 0.03
 
@@ -50,6 +53,9 @@ class WorkerPool:
 
     def take(self) -> Future[Worker]:
         """Wait for it without a lease, since starting a worker takes one."""
+        # A worker that could not write its files would blame the problem or the candidate.
+        if shutil.disk_usage(folder := tempfile.gettempdir()).free < _LEAST_FREE_BYTES:
+            raise UserError(f"the temporary folder {folder} is full; free some space, or set TMPDIR")
         with self._lock:
             if self._closed:
                 raise self._server.stopped()
