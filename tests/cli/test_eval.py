@@ -85,7 +85,10 @@ def test_eval_prints_one_line_for_each_candidate_in_order(folder):
 
 
 def test_eval_for_people_writes_a_page(folder):
-    done = kerneljudge("eval", "problem.py", "right.py", "--device", "cpu", "--page", "page.html", cwd=folder)
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    files = (folder / "problem.py", folder / "right.py", "--page", folder / "page.html")
+    done = kerneljudge("eval", *files, "--device", "cpu", env=ascii_locale)
+    assert "mes noyaux é" in done.stdout
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(r"correct: .*Speed-up .* µs", done.stdout, re.DOTALL)
     assert "\x1b" not in done.stdout

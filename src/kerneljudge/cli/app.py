@@ -3,6 +3,8 @@
 import signal
 import sys
 import traceback
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
@@ -51,6 +53,8 @@ app.add_typer(problems.problems_app, name="problems")
 
 def start() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Output holds "µs" and a candidate's own text, whatever the locale.
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(prog_name="kerneljudge")
     except SystemExit as stop:

@@ -1,5 +1,6 @@
 """A candidate as the supervisor holds it: text that only a sandboxed runner runs."""
 
+import os
 from pathlib import Path
 from typing import Self
 
@@ -29,7 +30,9 @@ class Candidate(Record):
     @classmethod
     def from_file(cls, path: Path) -> Self:
         source = read_text(path, limit_bytes=SOURCE_LIMIT_BYTES)
-        return cls(name=str(path), source=source, files=_native_files(path.parent, source))
+        return cls(
+            name=os.fsencode(path).decode(errors="replace"), source=source, files=_native_files(path.parent, source)
+        )
 
 
 def _native_files(folder: Path, source: str) -> dict[str, str]:

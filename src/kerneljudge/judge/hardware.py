@@ -1,6 +1,7 @@
 """A worker's own device: starting it, waiting for it, and putting it in a known state."""
 
 import contextlib
+import ctypes
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,13 @@ DTYPES: dict[Precision | None, torch.dtype | None] = {
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 # The replacement policy is not plain LRU, so one cache's worth would leave lines behind.
 _FLUSH_CACHES = 4
+_OMP_PAUSE_SOFT = 1
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    """Symbols are also looked up in what it links to, such as its OpenMP."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -63,6 +71,11 @@ class Hardware:
         if self.is_gpu:
             # Before Ampere there are none, and this fails.
             driver().cuCtxResetPersistingL2Cache()
+
+    def release_cores(self) -> None:
+        """End this process's OpenMP threads. While they spin, a runner's are crowded onto one core."""
+        if not self.is_gpu and torch.backends.openmp.is_available():
+            _torch_library().omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
     def release_memory(self) -> None:
         if self.is_gpu:

@@ -180,6 +180,7 @@ class Party:
         return self._receive()
 
     def _send(self, operation: str, files: Sequence[int] = (), **arguments: Any) -> None:
+        self._hardware.release_cores()
         try:
             self._channel.send({"do": operation, **arguments}, files)
         except ChannelError:
