@@ -40,8 +40,7 @@ def evaluate(
 
     if page and len(candidates) > 1:
         raise UserError("--page takes one candidate")
-    if page and page.resolve() in (Path(problem).resolve(), candidates[0].resolve()):
-        raise UserError(f"--page would replace its own input, {page}")
+    options.require_other_than_inputs(page, problem, *candidates)
     task = find_problem(problem)
     kernels = [Candidate.from_file(path) for path in candidates]
     settings = Settings(

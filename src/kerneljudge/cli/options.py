@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from kerneljudge.common.errors import UserError
+
 # The choices are spelled out here, because importing the records would triple the time of `--help`.
 DeviceOption = Annotated[
     Literal["cpu", "cuda"] | None, typer.Option(help="Where kernels run. [default: cuda, or cpu without a GPU]")
@@ -35,6 +37,11 @@ CandidatesArgument = Annotated[
 ]
 
 DEFAULT_TIMEOUT_S = 120.0
+
+
+def require_other_than_inputs(page: Path | None, *inputs: str | Path) -> None:
+    if page and page.resolve() in (Path(given).resolve() for given in inputs):
+        raise UserError(f"--page would replace its own input, {page}")
 
 
 def exit_code(statuses: Iterable[str]) -> int:

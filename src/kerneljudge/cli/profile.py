@@ -32,7 +32,6 @@ def profile(
       kerneljudge profile softmax.py softmax_kernel.py
     """
     from kerneljudge.cli.terminal import Results, printable
-    from kerneljudge.common.errors import UserError
     from kerneljudge.judge.candidate import Candidate
     from kerneljudge.judge.failures import FailureError
     from kerneljudge.judge.judge import Judge
@@ -42,8 +41,7 @@ def profile(
     from kerneljudge.profile.records import Unprofiled
     from kerneljudge.profile.summary import describe
 
-    if page and page.resolve() in (Path(problem).resolve(), candidate.resolve()):
-        raise UserError(f"--page would replace its own input, {page}")
+    options.require_other_than_inputs(page, problem, candidate)
     task, kernel = find_problem(problem), Candidate.from_file(candidate)
     settings = Settings(rules=rules, precision=precision, timeout_s=timeout, allow_pytorch_only=allow_pytorch_only)
     with Judge(device, sandbox=not no_sandbox) as judge, Results("Profiling", 1) as results:
