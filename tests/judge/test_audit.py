@@ -43,7 +43,12 @@ FLAWED = {
     "nan": (problem("x.log() + y"), "non_finite", "output"),
     "overflow": (problem("(40 * x).exp() * y"), "non_finite", "output"),
     "chaos": (problem("chaos((x + y).sigmoid())", top=CHAOS), "unstable", "float64"),
-    "clock": (problem("x.tanh() * y + time.time_ns() % 1000003", top="import time"), "unstable", "Two calls"),
+    # Its first calls drift by a few percent: little enough to pass for the reference's own error.
+    "counter": (
+        problem("x.tanh() * y + next(DRIFT, 107)", top="DRIFT = iter(range(100, 107))"),
+        "unstable",
+        "Two calls",
+    ),
     "tiny": (problem("x + y", inputs="torch.randn(4), torch.randn(4)"), "too_little_work", "48 bytes"),
 }
 CLEAN = {

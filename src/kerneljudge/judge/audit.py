@@ -97,7 +97,9 @@ class Auditor:
 
     def _is_repeatable(self) -> bool:
         with self._attempt():
-            if Checker(self._reference, "strict").check(self._base, self._probe.rerun()).passed:
+            checker, again = Checker(self._reference, "strict"), self._probe.rerun()
+            # A verdict's check alone would take the disagreement for the reference's own error, and allow it.
+            if checker.agree(self._base.results, again) and checker.check(self._base, again).passed:
                 return True
         self._flag(FlawKind.UNSTABLE, "Two calls with the same inputs, weights and PyTorch seed disagree.")
         return False
