@@ -14,7 +14,7 @@ from typing import Literal
 
 from kerneljudge.build.errors import Cancelled
 from kerneljudge.common.errors import UserError
-from kerneljudge.common.files import cache_dir
+from kerneljudge.common.files import cache_dir, flocked
 
 # Runners may read "support" alone.
 Shelf = Literal["libraries", "headers", "support"]
@@ -110,10 +110,9 @@ def turn(closing: threading.Event) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
+    with contextlib.ExitStack() as held:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held.enter_context(flocked(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)))
         except BlockingIOError:
             yield False
         else:

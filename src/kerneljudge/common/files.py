@@ -1,7 +1,10 @@
-"""Reading users' files, saving ours, and where the cache is."""
+"""Reading users' files, saving and locking ours, and where the cache is."""
 
+import contextlib
+import fcntl
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -37,3 +40,16 @@ def write_atomically(path: Path, text: str) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def flocked(path: Path, operation: int) -> Iterator[None]:
+    """Hold `flock(operation)` on a file made for that. The kernel releases it if the holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        fcntl.flock(file, operation)
+        try:
+            yield
+        finally:
+            # By hand, since a forked child of the caller may hold the same open file.
+            fcntl.flock(file, fcntl.LOCK_UN)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from kerneljudge.common.errors import UserError
-from kerneljudge.common.files import cache_dir
+from kerneljudge.common.files import cache_dir, flocked
 from kerneljudge.workers.devices import Device
 
 Mode = Literal["shared", "exclusive"]
@@ -61,15 +61,9 @@ class Lease:
 
 @contextlib.contextmanager
 def _locked(path: Path, operation: int) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-    except OSError as error:
-        raise UserError(f"cannot write the cache {cache_dir()}: {error.strerror}; see KERNELJUDGE_CACHE") from None
-    with file:
-        fcntl.flock(file, operation)
+    with contextlib.ExitStack() as held:
         try:
-            yield
-        finally:
-            # By hand, since a forked child of the caller may hold the same open file.
-            fcntl.flock(file, fcntl.LOCK_UN)
+            held.enter_context(flocked(path, operation))
+        except OSError as error:
+            raise UserError(f"cannot write the cache {cache_dir()}: {error.strerror}; see KERNELJUDGE_CACHE") from None
+        yield
