@@ -16,6 +16,7 @@ from kerneljudge.cluster.roster import MemberLostError, NoJudgeError, Roster, mo
 from kerneljudge.common.errors import UserError
 from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.judge import Judge
+from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import Status
 from kerneljudge.sweep.stored import find_runs
 from kerneljudge.workers.devices import Device
@@ -55,7 +56,8 @@ def test_a_kernel_that_brings_nodes_down_is_given_up(monkeypatch, sources):
     monkeypatch.setattr(judges, "_local_judge", lambda *_: nullcontext(Doomed()))
     monkeypatch.setattr(roster, "VACANCY_S", 0)
     with Judges() as pool:
-        assert pool.evaluate(sources["problem"], sources["right"]).status == "judge_error"
+        verdict = pool.evaluate(sources["problem"], sources["right"], Settings(timeout_s=7))
+        assert (verdict.status, verdict.timeout_s) == ("judge_error", 7)
         assert len(pool.devices) == 1
         with pytest.raises(NoJudgeError, match="no node"):
             pool.evaluate(sources["problem"], sources["right"])
@@ -70,7 +72,6 @@ def test_every_public_method_of_a_judge_is_accounted_for():
 
 
 def test_a_failure_can_travel_from_a_node():
-    pytest.importorskip("kerneljudge.cluster.ray_nodes")
     failure = pickle.loads(pickle.dumps(FailureError(Status.TIMEOUT, "slow", out_of_memory=True)))
     assert (failure.status, str(failure), failure.out_of_memory) == (Status.TIMEOUT, "slow", True)
 

@@ -117,7 +117,7 @@ class Judges(Judge):
                 wall_s=0,
                 device=self.device,
                 seed=settings.seed or 0,
-                **settings.model_dump(include={"rules", "precision", "allow_pytorch_only"}),
+                **settings.model_dump(exclude={"seed"}),
             )
 
 

@@ -1,7 +1,6 @@
 """A judge for each GPU of a Ray cluster. Only problems, kernels and verdicts travel."""
 
 import contextlib
-import copyreg
 import logging
 import signal
 import socket
@@ -18,7 +17,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kerneljudge.cluster.roster import MemberLostError, Roster, most_usual
 from kerneljudge.common.errors import UserError
-from kerneljudge.judge.failures import FailureError
 from kerneljudge.judge.judge import Judge
 from kerneljudge.workers.devices import Device, DeviceKind
 
@@ -34,8 +32,6 @@ _CALLS_PER_ACTOR = 256
 _ID_CHARS = 8
 
 _log = logging.getLogger(__name__)
-# Exceptions travel pickled, and this one can't be made again from its `args`.
-copyreg.pickle(FailureError, lambda error: (FailureError, (error.status, error.message), vars(error)))
 
 
 class _Actor:

@@ -27,6 +27,10 @@ class FailureError(Exception):
         super().__init__(message)
         self.status, self.message, self.out_of_memory = status, message, out_of_memory
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A cluster's nodes send exceptions pickled, and this one can't be made again from its `args`.
+        return FailureError, (self.status, self.message), vars(self)
+
 
 def runner_failure(reply: Message, side: Side) -> FailureError:
     """A candidate's runner may word its failure, but can't put the blame elsewhere."""
