@@ -6,11 +6,11 @@ from typing import Self
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
-from kerneljudge.agent.faults import faults
 from kerneljudge.agent.history import Conversation
 from kerneljudge.agent.trajectory import ModelInfo, Part, Reply, Text, ToolCall
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
+from kerneljudge.common.reading import faults
 from kerneljudge.common.records import Record
 
 

@@ -11,10 +11,10 @@ from typing import Any, Self, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
-from kerneljudge.agent.faults import faults
 from kerneljudge.agent.fences import kernel_in
 from kerneljudge.agent.trajectory import Revision, ToolResult, ToolSpec
 from kerneljudge.agent.workbench import CallError, Workbench
+from kerneljudge.common.reading import faults
 from kerneljudge.judge.summary import summarise
 from kerneljudge.judge.verdict import Status, Verdict
 

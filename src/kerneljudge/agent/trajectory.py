@@ -4,11 +4,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue
 
-from kerneljudge.agent.faults import faults
-from kerneljudge.common.errors import UserError
-from kerneljudge.common.files import read_text, write_atomically
+from kerneljudge.common.files import write_atomically
+from kerneljudge.common.reading import read_record
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import Settings
 from kerneljudge.judge.verdict import BuildResult, Status, Verdict
@@ -250,9 +249,4 @@ class Trajectory(Record):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate_json(read_text(path))
-        except ValidationError as error:
-            if any(fault["loc"] == ("format_version",) for fault in error.errors()):
-                raise UserError(f"{path} was written by a newer kerneljudge; upgrade to read it") from None
-            raise UserError(f"{path} is damaged or is no trajectory ({faults(error)})") from None
+        return read_record(cls, path, "trajectory")

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from kerneljudge.agent.faults import faults
 from kerneljudge.agent.loop import DEFAULT_RETRIES
 from kerneljudge.agent.trajectory import Backend, Budget, Effort
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
+from kerneljudge.common.reading import faults
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import DEFAULT_TIMEOUT_S, Precision, Rules
 from kerneljudge.profile.profiler import Depth

@@ -9,8 +9,8 @@ from typing import Literal, Self
 from pydantic import JsonValue
 
 from kerneljudge.common.files import write_atomically
+from kerneljudge.common.reading import read_record
 from kerneljudge.common.records import Record
-from kerneljudge.sweep.reading import read_record
 from kerneljudge.sweep.summary import Conditions, Place
 
 MANIFEST_FILE = "sweep.json"

@@ -14,12 +14,12 @@ from pydantic import RootModel
 from kerneljudge.agent.trajectory import Budget, ModelInfo, Revision, Trajectory
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
+from kerneljudge.common.reading import read_record
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import Precision, Settings
 from kerneljudge.problems.problem import SOURCE_LIMIT_BYTES, Problem
 from kerneljudge.sweep import popcornbench
 from kerneljudge.sweep.kernelbench import Result
-from kerneljudge.sweep.reading import read_record
 from kerneljudge.sweep.selection import ORIGINAL, level_problems, nearby_checkout
 from kerneljudge.sweep.stored import StoredRun, find_runs
 from kerneljudge.sweep.summary import MESSAGE_CHARS, UNKNOWN_DEVICE, Place, RunSummary

@@ -8,12 +8,12 @@ from typing import Any
 
 from kerneljudge.agent import trajectory as ours
 from kerneljudge.common.errors import UserError
+from kerneljudge.common.reading import read_record
 from kerneljudge.common.records import Record
 from kerneljudge.judge.settings import Precision, Settings
 from kerneljudge.judge.verdict import Errors, Status, Verdict
 from kerneljudge.problems.problem import Problem
 from kerneljudge.sweep.kernelbench import Result
-from kerneljudge.sweep.reading import read_record
 from kerneljudge.sweep.summary import UNKNOWN_DEVICE, Place
 from kerneljudge.workers.devices import Device
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kerneljudge.agent.faults import faults
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
+from kerneljudge.common.reading import faults
 from kerneljudge.judge.flaws import Audit
 from kerneljudge.sweep.scores import Scores, score
 from kerneljudge.sweep.stored import StoredRun, find_runs

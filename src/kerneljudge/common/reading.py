@@ -1,15 +1,16 @@
-"""JSON files as records."""
+"""JSON files as records, and pydantic's complaints in a line."""
 
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from kerneljudge.agent.faults import faults
 from kerneljudge.common.errors import UserError
 from kerneljudge.common.files import read_text
 
 R = TypeVar("R", bound=BaseModel)
+
+_FAULTS_LISTED = 3
 
 
 def read_record(kind: type[R], path: Path, what: str) -> R:
@@ -19,3 +20,9 @@ def read_record(kind: type[R], path: Path, what: str) -> R:
         if any(fault["loc"] == ("format_version",) for fault in error.errors()):
             raise UserError(f"{path} was written by a newer kerneljudge; upgrade to read it") from None
         raise UserError(f"{path} is damaged or is no {what} ({faults(error)})") from None
+
+
+def faults(error: ValidationError) -> str:
+    """The first few, each with its place."""
+    listed = error.errors()[:_FAULTS_LISTED]
+    return "; ".join(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]])) for fault in listed)
